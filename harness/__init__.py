@@ -1,0 +1,46 @@
+"""Cross adversarial attacks with victims and defenses, store every result, and rank them."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .analysis.report import report as report
+    from .batch import Batch as Batch
+    from .diffusion.prior import Prior as Prior
+    from .errors import HarnessError as HarnessError
+    from .errors import WorkFailed as WorkFailed
+    from .models.classifier import Classifier as Classifier
+    from .models.surrogate import Surrogate as Surrogate
+    from .models.weights import Weights as Weights
+    from .registry import attack as attack
+    from .registry import defense as defense
+    from .registry import victim as victim
+    from .rng import Rng as Rng
+    from .scheduler.session import run as run
+
+# Imported on first use, so that `--help`, reports and the leaderboard never pay for torch.
+_HOMES = {
+    "Batch": ".batch",
+    "Classifier": ".models.classifier",
+    "HarnessError": ".errors",
+    "Prior": ".diffusion.prior",
+    "Rng": ".rng",
+    "Surrogate": ".models.surrogate",
+    "Weights": ".models.weights",
+    "WorkFailed": ".errors",
+    "attack": ".registry",
+    "defense": ".registry",
+    "report": ".analysis.report",
+    "run": ".scheduler.session",
+    "victim": ".registry",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'harness' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(_HOMES)

@@ -1,0 +1,58 @@
+"""Progress on stderr: bars at a terminal, and a line now and then in a log."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+log = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        style = "yellow" if record.levelno >= logging.WARNING else None
+        console.print(
+            record.getMessage(), style=style, markup=False, emoji=False, highlight=False, soft_wrap=True
+        )
+
+
+console = Console(stderr=True)
+_harness_log = logging.getLogger("harness")
+_harness_log.addHandler(_Stderr())
+_harness_log.propagate = False
+_harness_log.setLevel(_harness_log.level or logging.INFO)
+
+
+@contextmanager
+def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
+    """Yield a function that counts finished images."""
+    live = (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+    )
+    started = reported = time.monotonic()
+    with Progress(
+        *columns, console=console, transient=True, disable=not live, speed_estimate_period=600
+    ) as bars:
+        task = bars.add_task(description, total=total)
+
+        def advance(count: int) -> None:
+            nonlocal reported
+            bars.advance(task, count)
+            done, now = int(bars.tasks[0].completed), time.monotonic()
+            if not live and done < total and now - reported > _SECONDS_BETWEEN_LINES:
+                left = timedelta(seconds=round((now - started) * (total - done) / done))
+                log.info("%s: %d of %d images, %s left", description, done, total, left)
+                reported = now
+
+        yield advance
+    log.info("%s: %d images in %.1f s", description, total, time.monotonic() - started)
