@@ -1,0 +1,28 @@
+"""What an attack is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .rng import Rng
+
+
+@dataclass(frozen=True)
+class Batch:
+    images: Tensor
+    """Float32, N×3×H×W, in [0, 1]."""
+    labels: Tensor
+    """The N true classes."""
+    targets: Tensor | None
+    """The N classes to reach, or None in an untargeted run."""
+    ids: Sequence[str]
+    rng: Rng
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, rows: slice) -> "Batch":
+        """Some of the images. They keep drawing from their own generators."""
+        targets = None if self.targets is None else self.targets[rows]
+        return Batch(self.images[rows], self.labels[rows], targets, self.ids[rows], self.rng[rows])

@@ -1,0 +1,1 @@
+"""The prior interface, the built-in priors, and the steps that samplers are made of."""

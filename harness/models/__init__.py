@@ -1,0 +1,1 @@
+"""Wrappers that own preprocessing, weight loading, and the tuned execution path."""

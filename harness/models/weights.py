@@ -1,0 +1,97 @@
+"""Finding a checkpoint on disk or on the Hugging Face hub, and saying exactly which it is."""
+
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub.errors import CachedRepoTreeNotFoundError, DryRunError
+from tqdm.auto import tqdm
+
+from ..errors import Unusable
+from ..keys import digest, digest_file
+
+
+class Weights:
+    """Marks a parameter as a checkpoint: `weights: Annotated[Path, Weights("model.safetensors")]`.
+
+    The user gives a local path or a hub id, and the function gets a local path. The patterns
+    select the files to download. The checkpoint's identity becomes part of every result's key.
+    """
+
+    def __init__(self, *patterns: str) -> None:
+        self.patterns = patterns or ("*",)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    location: str
+    fingerprint: str
+    """`repository@revision`, or a digest of the local files."""
+    patterns: tuple[str, ...] = ()
+    path: Path | None = None
+    download_bytes: int = 0
+
+    def fetch(self) -> Path:
+        if self.path:
+            return self.path
+        with _reaching(self.location):
+            # The hub's own bars are turned off, since they also show when there is nothing to download.
+            bars = tqdm if self.download_bytes and sys.stderr.isatty() else None
+            folder = hub.snapshot_download(self.location, allow_patterns=list(self.patterns), tqdm_class=bars)
+            return Path(folder)
+
+
+def locate(location: str, weights: Weights) -> Checkpoint:
+    """Identify a checkpoint without downloading it. A cached one needs no network."""
+    path = Path(location).expanduser()
+    if path.exists():
+        return Checkpoint(location, _local_digest(path, weights), path=path.resolve())
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location):
+        raise Unusable(f"{location} is neither a file, a folder nor a hub id.")
+    patterns = list(weights.patterns)
+    with suppress(OSError, CachedRepoTreeNotFoundError):
+        # Only with the listing can the hub library tell a whole snapshot from a part of one.
+        hub.get_cached_repo_tree(location)
+        return _cached(location, patterns)
+    with _reaching(location):
+        try:
+            files = hub.snapshot_download(location, allow_patterns=patterns, dry_run=True)
+        except DryRunError as unreachable:
+            with suppress(OSError):
+                return _cached(location, patterns)
+            raise unreachable.__cause__ or unreachable from None
+    if not files:
+        raise Unusable(f"{location} has no file that matches {', '.join(patterns)}.")
+    size = sum(file.file_size or 0 for file in files if file.will_download)
+    return Checkpoint(location, f"{location}@{files[0].commit_hash}", weights.patterns, download_bytes=size)
+
+
+def _cached(location: str, patterns: list[str]) -> Checkpoint:
+    folder = Path(hub.snapshot_download(location, allow_patterns=patterns, local_files_only=True))
+    return Checkpoint(location, f"{location}@{folder.name}", path=folder)
+
+
+def _local_digest(path: Path, weights: Weights) -> str:
+    if path.is_file():
+        return digest_file(path)
+    names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
+    # Loaders also take the older pickled form of a checkpoint from a folder.
+    wanted = [name for name in names if any(fnmatch(name, each) for each in (*weights.patterns, "*.bin"))]
+    if not wanted:
+        raise Unusable(f"{path} holds no file that matches {', '.join(weights.patterns)}.")
+    return digest([(name, digest_file(path / name)) for name in wanted])
+
+
+@contextmanager
+def _reaching(location: str) -> Iterator[None]:
+    try:
+        yield
+    # The hub client lets through errors of its own, of its HTTP library and of the disk.
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0].removesuffix(": None.").removesuffix(".")
+        raise Unusable(f"{location} is not on disk and cannot be downloaded ({reason}).") from error

@@ -1,0 +1,41 @@
+"""Small operations on batches of images."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def resize(images: Tensor, size: int | Sequence[int], mode: str = "bilinear") -> Tensor:
+    """Differentiable and antialiased. Images that already have the size are left alone."""
+    shape = (size, size) if isinstance(size, int) else tuple(size)
+    if images.shape[-2:] == shape:
+        return images
+    return F.interpolate(images, shape, mode=mode, antialias=True)
+
+
+def unit_rms(values: Tensor) -> Tensor:
+    """Each image's values at a root mean square of one. Zeros stay zeros."""
+    return _divide(values, values.square().mean((1, 2, 3), keepdim=True).sqrt())
+
+
+def unit_mean_abs(values: Tensor) -> Tensor:
+    """Each image's values at a mean magnitude of one. Zeros stay zeros."""
+    return _divide(values, values.abs().mean((1, 2, 3), keepdim=True))
+
+
+def _divide(values: Tensor, scales: Tensor) -> Tensor:
+    return values / scales.where(scales != 0, 1)
+
+
+def from_bytes(arrays: Sequence[NDArray[np.uint8]], device: torch.device) -> Tensor:
+    """H×W×3 arrays of bytes as a float batch."""
+    return torch.from_numpy(np.stack(arrays)).to(device).permute(0, 3, 1, 2).contiguous() / 255
+
+
+def to_bytes(image: Tensor) -> NDArray[np.uint8]:
+    """One 3×H×W image, rounded to an H×W×3 array of bytes."""
+    return (image * 255).round().byte().permute(1, 2, 0).cpu().numpy()

@@ -1,0 +1,120 @@
+"""Image metrics. They are computed once, on the rounded image, and stored."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .models.weights import Weights, locate
+from .pixels import resize
+
+DINO = "facebook/dinov2-small"
+
+
+def distortion(image: Tensor, clean: Tensor) -> dict[str, float]:
+    """The metrics that need no weights, for one 3×H×W pair. The PSNR of equal images is infinite."""
+    from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
+
+    pair = image[None], clean[None]
+    ssim: Any = structural_similarity_index_measure(*pair, data_range=1.0)
+    return {
+        "psnr": peak_signal_noise_ratio(*pair, data_range=1.0).item(),
+        "ssim": ssim.item(),
+        "l2": (image - clean).norm().item(),
+        "linf": round(255 * (image - clean).abs().max().item()) / 255,
+    }
+
+
+class Lpips(nn.Module):
+    """LPIPS on AlexNet, for each pair."""
+
+    def __init__(self) -> None:
+        from torchmetrics.image.lpip import LearnedPerceptualImagePatchSimilarity
+
+        super().__init__()
+        self.network = LearnedPerceptualImagePatchSimilarity("alex").net
+
+    def forward(self, images: Tensor, clean: Tensor) -> Tensor:
+        distances: Tensor = self.network(resize(images, clean.shape[-2:]), clean, normalize=True)
+        return distances.flatten()
+
+
+class Dino(nn.Module):
+    """The class token of DINOv2 ViT-S/14 at 224 pixels."""
+
+    def __init__(self) -> None:
+        from transformers import AutoModel
+
+        super().__init__()
+        self.network = AutoModel.from_pretrained(locate(DINO, Weights("*.json", "*.safetensors")).fetch())
+
+    def forward(self, images: Tensor) -> Tensor:
+        from timm.data.constants import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+        from torchvision.transforms.functional import normalize
+
+        inputs = normalize(resize(images, 224), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
+        features: Tensor = self.network(inputs).pooler_output
+        return features
+
+
+class Inception(nn.Module):
+    """The 2,048 pooled features of the network that defines FID, with its original resizing."""
+
+    def __init__(self) -> None:
+        from torchmetrics.image.fid import FrechetInceptionDistance
+
+        super().__init__()
+        self.network = FrechetInceptionDistance(feature=2048, antialias=False).inception
+
+    def forward(self, images: Tensor) -> Tensor:
+        features: Tensor = self.network((images * 255).round().byte())
+        return features
+
+
+class _AsGiven(nn.Module):
+    """Lets torchmetrics take features that are already computed."""
+
+    def __init__(self, num_features: int) -> None:
+        super().__init__()
+        self.num_features = num_features
+
+    def forward(self, features: Tensor) -> Tensor:
+        return features
+
+
+def frechet_distance(features: Tensor, clean: Tensor) -> float:
+    from torchmetrics.image.fid import FrechetInceptionDistance
+
+    metric = FrechetInceptionDistance(feature=_AsGiven(features.shape[1]))
+    metric.update(clean, real=True)
+    metric.update(features, real=False)
+    return float(metric.compute())
+
+
+def kernel_distance(features: Tensor, clean: Tensor) -> float:
+    from torchmetrics.image.kid import KernelInceptionDistance
+
+    size = min(len(features), 1000)
+    subsets = 1 if size == len(features) else 100
+    metric = KernelInceptionDistance(feature=_AsGiven(features.shape[1]), subsets=subsets, subset_size=size)
+    metric.update(clean.double(), real=True)
+    metric.update(features.double(), real=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        return float(metric.compute()[0])
+
+
+class SetMetric(NamedTuple):
+    network: type[nn.Module]
+    distance: Callable[[Tensor, Tensor], float]
+    fewest_images: int
+
+
+# Fréchet distances are mostly bias on small sets. FID's floor is the 1,000 that the papers use;
+# FD-DINO's is just above its 384 features, below which the covariance is singular.
+SET_METRICS = {
+    "fid": SetMetric(Inception, frechet_distance, 1000),
+    "kid": SetMetric(Inception, kernel_distance, 50),
+    "fd-dino": SetMetric(Dino, frechet_distance, 400),
+}

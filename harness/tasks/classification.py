@@ -1,0 +1,38 @@
+"""Classification: the outputs are logits, and the answer is the largest."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..batch import Batch
+from . import Verdict
+
+
+class Classification:
+    name = "classification"
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if batch.targets is None:
+            return F.cross_entropy(outputs, batch.labels, reduction="none")
+        return -F.cross_entropy(outputs, batch.targets, reduction="none")
+
+    def margin(self, outputs: Tensor, batch: Batch) -> Tensor:
+        if batch.targets is not None:
+            return _log_odds(outputs, batch.targets)
+        return -_log_odds(outputs, batch.labels)
+
+    def judge(self, outputs: Tensor, batch: Batch) -> list[Verdict]:
+        answers = outputs.argmax(1)
+        confidences = outputs.softmax(1).amax(1)
+        correct = answers == batch.labels
+        on_target = torch.zeros_like(correct) if batch.targets is None else answers == batch.targets
+        columns = (column.tolist() for column in (answers, confidences, correct, on_target))
+        return [Verdict(*row) for row in zip(*columns, strict=True)]
+
+
+def _log_odds(logits: Tensor, classes: Tensor) -> Tensor:
+    """log p − log(1 − p) for each image's class."""
+    index = classes[:, None]
+    return logits.gather(1, index)[:, 0] - logits.scatter(1, index, -math.inf).logsumexp(1)
