@@ -1,0 +1,21 @@
+"""Attacks, victims, defenses, priors and datasets by name. Built-ins register as any plugin does."""
+
+from .components import Attack, Component, Kind, Victim, everything, find, groups
+from .decorators import attack, dataset, defense, prior, victim
+from .plugins import load_plugins
+
+__all__ = [
+    "Attack",
+    "Component",
+    "Kind",
+    "Victim",
+    "attack",
+    "dataset",
+    "defense",
+    "everything",
+    "find",
+    "groups",
+    "load_plugins",
+    "prior",
+    "victim",
+]

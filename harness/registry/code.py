@@ -1,0 +1,99 @@
+"""A digest of the code behind a component: editing it recomputes results, editing its prose does not."""
+
+import ast
+import inspect
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..keys import digest
+
+_PROSE_ARGUMENTS = ("paper", "deviations")
+
+pinned: dict[Path, bytes] = {}
+"""The bytes that plugin files were loaded from, which the files may no longer hold."""
+
+
+@dataclass(frozen=True)
+class Code:
+    path: Path | None
+    digest: str | None
+    """None for code without a file, as in a notebook. What it calls cannot be followed."""
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Code":
+        module = sys.modules.get(inspect.unwrap(function).__module__)
+        file = getattr(module, "__file__", None)
+        if module is None or file is None or not Path(file).is_file():
+            return cls(None, None)
+        path = Path(file).resolve()
+        files = local_files(path, module.__package__ or "", _read)
+        return cls(path, digest(sorted(_without_prose(source) for source in files.values())))
+
+    def __str__(self) -> str:
+        return str(self.path or "an interactive session")
+
+
+def local_files(path: Path, package: str, read: Callable[[Path], bytes]) -> dict[Path, bytes]:
+    """The file and all that it imports from its own folder tree, directly or not."""
+    top = package.partition(".")[0]
+    root = path.parents[package.count(".") + 1 if package else 0] if top != "harness" else None
+    installed = root == Path(sysconfig.get_path("purelib")).resolve()
+    files: dict[Path, bytes] = {}
+    waiting = [path]
+    while waiting:
+        if (file := waiting.pop()) in files:
+            continue
+        files[file] = read(file)
+        for level, parts, name in _imports(files[file], str(file)):
+            if level:
+                waiting += _resolve(file.parents[level - 1], parts, name)
+            elif root and parts[0] not in ("harness", *sys.stdlib_module_names):
+                waiting += _resolve(root, parts, name) if parts[0] == top or not installed else []
+    return files
+
+
+def _read(path: Path) -> bytes:
+    return pinned[path] if path in pinned else path.read_bytes()
+
+
+def _imports(source: bytes, filename: str) -> Iterator[tuple[int, list[str], str | None]]:
+    """Each import as its level, its module's path, and the name taken from that module."""
+    for node in ast.walk(ast.parse(source, filename)):
+        if isinstance(node, ast.Import):
+            for parts in (alias.name.split(".") for alias in node.names):
+                yield from ((0, parts[: end + 1], None) for end in range(len(parts)))
+        elif isinstance(node, ast.ImportFrom):
+            parts = node.module.split(".") if node.module else []
+            yield from ((node.level, parts, alias.name) for alias in node.names)
+
+
+def _resolve(folder: Path, parts: list[str], name: str | None) -> list[Path]:
+    """The file that supplies an import: the name's own module if it is one, or else its parent."""
+    parent = folder.joinpath(*parts)
+    for base in (parent / name, parent) if name else (parent,):
+        for file in (base / "__init__.py", base.with_name(f"{base.name}.py")):
+            if file.is_file():
+                return [file]
+    return []
+
+
+@lru_cache(maxsize=256)
+def _without_prose(source: bytes) -> str:
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            node.body = [each for each in node.body if not _is_docstring(each)]
+        for decorator in getattr(node, "decorator_list", ()):
+            if isinstance(decorator, ast.Call):
+                decorator.keywords = [each for each in decorator.keywords if each.arg not in _PROSE_ARGUMENTS]
+    # Unlike ast.dump, this is the same text under every version of Python.
+    return ast.unparse(tree)
+
+
+def _is_docstring(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

@@ -1,0 +1,116 @@
+"""What is known about a registered function, and the table that holds them all."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from ..errors import HarnessError, unknown
+from .code import Code
+from .parameters import Parameter, parameters_of
+
+Kind = Literal["attack", "victim", "defense", "prior", "dataset"]
+Norm = Literal["linf", "l2"]
+Goal = Literal["untargeted", "targeted"]
+Values = Mapping[str, Any]
+
+_RESERVED = {"all", "clean", "none"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Component:
+    kind: Kind
+    name: str
+    function: Callable[..., Any]
+    code: Code
+    paper: str | None = None
+    deviations: Sequence[str] = ()
+    defaults: Values = field(default_factory=dict)
+    presets: Mapping[str, Values] = field(default_factory=dict)
+    member: Callable[[str], Values] | None = None
+    """For a family such as `timm:`, the defaults of the member with a given suffix."""
+
+    @cached_property
+    def parameters(self) -> dict[str, Parameter]:
+        return parameters_of(self.function, self.name)
+
+    @property
+    def description(self) -> str:
+        return inspect.getdoc(self.function) or ""
+
+    def defaults_under(self, preset: str) -> dict[str, Any]:
+        declared = {name: each.default for name, each in self.parameters.items() if not each.required}
+        return {**declared, **self.defaults, **self.presets.get(preset, {})}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(Component):
+    norm: Norm = "linf"
+    goals: Sequence[Goal] = ("untargeted", "targeted")
+    control: "Attack | None" = None
+    batch_size: int | None = None
+
+    @property
+    def uses_surrogate(self) -> bool:
+        return len(inspect.signature(self.function).parameters) - len(self.parameters) > 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Victim(Component):
+    groups: Sequence[str] = ()
+    large: bool = False
+
+
+_table: dict[tuple[Kind, str], Component] = {}
+
+
+def add(component: Component) -> None:
+    kind, name = component.kind, component.name
+    if not valid_name(name.removesuffix(":")):
+        raise HarnessError(f"{name!r} cannot name a {kind}. {NAME_RULE}")
+    earlier = _table.get((kind, name))
+    # Running a notebook cell again redefines its function; anything else is a clash.
+    if earlier and (earlier.code.path or component.code.path):
+        raise HarnessError(f"The {kind} {name!r} is already registered by {earlier.code}. Rename yours.")
+    _table[kind, name] = component
+
+
+NAME_RULE = "Use lower-case letters, digits, '-', '_' and '.', and none of " + ", ".join(sorted(_RESERVED))
+
+
+def valid_name(name: str) -> bool:
+    return bool(re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,99}", name)) and name not in _RESERVED
+
+
+def remove(unwanted: Callable[[Component], bool]) -> None:
+    for key in [key for key, component in _table.items() if unwanted(component)]:
+        del _table[key]
+
+
+def everything(kind: Kind) -> dict[str, Component]:
+    return {name: component for (its_kind, name), component in _table.items() if its_kind == kind}
+
+
+def groups() -> dict[str, list[Victim]]:
+    members: dict[str, list[Victim]] = {}
+    for component in _table.values():
+        if isinstance(component, Victim):
+            for group in component.groups:
+                members.setdefault(group, []).append(component)
+    return members
+
+
+def find(kind: Kind, name: str, also: Sequence[str] = ()) -> Component:
+    """The component of that name. `also` holds other valid names, for suggestions."""
+    known = everything(kind)
+    prefix, colon, suffix = name.partition(":")
+    component = known.get(prefix + colon)
+    if component is None:
+        raise unknown(kind, name, [*known, *also])
+    if component.member is None:
+        return component
+    if not suffix:
+        raise HarnessError(f"{name!r} needs a name after the colon.")
+    return replace(component, name=name, defaults=component.member(suffix), member=None)

@@ -1,0 +1,93 @@
+"""The decorators that register a function. Each returns it unchanged."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypedDict, TypeVar, Unpack
+
+from ..errors import HarnessError
+from .code import Code
+from .components import Attack, Component, Goal, Kind, Norm, Values, Victim, add
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Decorator(Protocol):
+    def __call__(self, function: Function, /) -> Function: ...
+
+
+CONTROL = "resample"
+
+# What each kind is called with: the fewest and most positional arguments, and their names.
+_POSITIONAL = {
+    "attack": (1, 2, "(batch, surrogate, *, …)"),
+    "defense": (2, 2, "(images, rng, *, …)"),
+    "victim": (0, 0, "(*, …)"),
+}
+
+
+class Details(TypedDict, total=False):
+    paper: str
+    deviations: Sequence[str]
+    defaults: Values
+    presets: Mapping[str, Values]
+    member: Callable[[str], Values]
+
+
+def attack(
+    name: str,
+    *,
+    norm: Norm = "linf",
+    goals: Sequence[Goal] = ("untargeted", "targeted"),
+    control: Callable[..., Any] | None = None,
+    batch_size: int | None = None,
+    **details: Unpack[Details],
+) -> Decorator:
+    """Register `function(batch, surrogate, *, parameters…) -> images`.
+
+    `norm` is that of the budget, if there is a parameter named `epsilon`. `control` is the same
+    sampler with the attack terms off; it gets the attack's value for each parameter that they share.
+    `batch_size` is the most images that the function can take at once.
+    """
+    if norm not in ("linf", "l2"):
+        raise HarnessError(f"The norm of {name!r} must be 'linf' or 'l2', not {norm!r}.")
+    matched = control and Attack(kind="attack", name=CONTROL, function=control, code=Code.of(control))
+    extras = {"norm": norm, "goals": goals, "control": matched, "batch_size": batch_size}
+    return _register(Attack, "attack", name, **extras, **details)
+
+
+def victim(
+    name: str, *, groups: Sequence[str] = (), large: bool = False, **details: Unpack[Details]
+) -> Decorator:
+    """Register `function(*, parameters…) -> Classifier`. The small preset's `all` omits `large` ones."""
+    return _register(Victim, "victim", name, groups=groups, large=large, **details)
+
+
+def defense(name: str, **details: Unpack[Details]) -> Decorator:
+    """Register `function(images, rng, *, parameters…) -> images`."""
+    return _register(Component, "defense", name, **details)
+
+
+def prior(name: str, **details: Unpack[Details]) -> Decorator:
+    """Register `function(*, weights) -> Prior`."""
+    return _register(Component, "prior", name, **details)
+
+
+def dataset(name: str, **details: Unpack[Details]) -> Decorator:
+    """Register `function(rows: slice) -> Dataset`, which must have those rows' files on disk."""
+    return _register(Component, "dataset", name, **details)
+
+
+def _register(shape: type[Component], kind: Kind, name: str, **fields: Any) -> Decorator:
+    if not isinstance(name, str):
+        raise HarnessError(f'The decorator needs a name: @harness.{kind}("my-{kind}").')
+
+    def decorate(function: Function) -> Function:
+        if kind in _POSITIONAL:
+            fewest, most, form = _POSITIONAL[kind]
+            arguments = inspect.signature(function).parameters.values()
+            if not fewest <= sum(each.kind != each.KEYWORD_ONLY for each in arguments) <= most:
+                raise HarnessError(f"The {kind} {name!r} must take {form}, with its parameters after the *.")
+        add(shape(kind=kind, name=name, function=function, code=Code.of(function), **fields))
+        return function
+
+    return decorate
