@@ -1,0 +1,1 @@
+"""Dataset layouts and image decoding."""

@@ -1,0 +1,121 @@
+"""Reading a folder of labelled images, in whichever layout it has."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
+from pathlib import Path
+
+from natsort import natsorted
+
+from ..errors import HarnessError, some
+from ..keys import digest
+from .dataset import Dataset, Item
+from .images import find_images
+from .tables import Row, read_csv, read_numbers
+
+_TABLES = ("images.csv", "dev_dataset.csv", "labels.csv", "labels.txt")
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+def read_dataset(path: Path) -> Dataset:
+    """`path` is the folder, or its label table."""
+    tables = (
+        [path]
+        if path.is_file()
+        else [each for each in sorted(path.iterdir()) if each.name.lower() in _TABLES]
+    )
+    if len(tables) > 1:
+        raise HarnessError(
+            f"{path} has several label tables. Pass one as the dataset: {some([*map(str, tables)])}."
+        )
+    if not tables:
+        return _class_folders(path)
+    table = tables[0]
+    folder = next((each for each in table.parent.iterdir() if each.name.lower() == "images"), table.parent)
+    images = find_images(folder)
+    if table.suffix.lower() != ".txt":
+        return from_rows(read_csv(table), images, table)
+    labels = read_numbers(table)
+    if len(labels) != len(images):
+        raise HarnessError(
+            f"{table} has {len(labels)} labels, one a line, but {folder} has {len(images)} images."
+        )
+    rows = [Row(name, label, None) for name, label in zip(natsorted(images), labels, strict=True)]
+    return from_rows(rows, images, table)
+
+
+def from_rows(rows: Sequence[Row], images: dict[str, Path], source: Path) -> Dataset:
+    """Join the rows to the files by id."""
+    if not rows:
+        raise HarnessError(f"{source} lists no images.")
+    loosely = {name.casefold(): name for name in images}
+
+    def named(identifier: str) -> str:
+        loose = identifier.casefold()
+        return (
+            identifier
+            if identifier in images
+            else loosely.get(loose) or loosely.get(loose.removeprefix("images/"), identifier)
+        )
+
+    used = {row.label for row in rows} | {row.target for row in rows if row.target is not None}
+    numbers, count, classes = _number_classes(used, source)
+    items = [
+        Item(name, images.get(name), numbers[row.label], None if row.target is None else numbers[row.target])
+        for row in rows
+        for name in [named(row.id)]
+    ]
+    if len({item.id for item in items}) < len(items):
+        raise HarnessError(f"{source} lists an image twice, in different spellings.")
+    return Dataset(items, count, classes)
+
+
+def _number_classes(
+    used: Iterable[int | str], source: Path
+) -> tuple[dict[int | str, int], int, tuple[str, ...] | None]:
+    """Each class's number, the count of classes, and their names if they are the user's own."""
+    numbers = [each for each in used if isinstance(each, int)]
+    names = sorted(each for each in used if isinstance(each, str))
+    wordnet = [name for name in names if re.fullmatch(r"n\d{8}", name)]
+    if not names:
+        return {number: number for number in numbers}, max(*numbers, 1) + 1, None
+    if numbers or 0 < len(wordnet) < len(names):
+        kind = "numbers" if numbers else "ImageNet ids"
+        raise HarnessError(
+            f"{source} has {kind} as classes, but also {some([n for n in names if n not in wordnet])}."
+        )
+    if not wordnet:
+        return {name: number for number, name in enumerate(names)}, len(names), tuple(names)
+    from timm.data.imagenet_info import ImageNetInfo
+
+    # Numbering the folders in order, as ImageFolder does, is wrong for a subset.
+    imagenet: dict[int | str, int] = {
+        name: number for number, name in enumerate(ImageNetInfo().label_names())
+    }
+    if strangers := [name for name in wordnet if name not in imagenet]:
+        raise HarnessError(f"{source} has classes that are not among ImageNet's 1,000: {some(strangers)}.")
+    return imagenet, len(imagenet), None
+
+
+def _class_folders(root: Path) -> Dataset:
+    images = find_images(root)
+    folders: dict[str, list[str]] = defaultdict(list)
+    # Ordering by digest is a shuffle that adding a file disturbs no further than it must.
+    for name in sorted(images, key=digest):
+        folder, slash, _ = name.partition("/")
+        if slash:
+            folders[folder].append(name)
+    if not folders or {name.lower() for name in folders} == {"images"}:
+        raise HarnessError(
+            f"{root} has neither class folders with images nor a label table ({some(_TABLES)})."
+        )
+    if all(name.lower() in _SPLITS for name in folders):
+        raise HarnessError(
+            f"{root} holds splits, not classes. Pass one of them, such as {root / max(folders)}."
+        )
+    rounds = zip_longest(*(folders[folder] for folder in sorted(folders, key=digest)))
+    names = [name for one_of_each in rounds for name in one_of_each if name is not None]
+    numbered = all(folder.isdecimal() for folder in folders)
+    rows = [Row(name, (int if numbered else str)(name.partition("/")[0]), None) for name in names]
+    return from_rows(rows, images, root)

@@ -1,0 +1,128 @@
+"""Label tables, as spreadsheets and editors save them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import HarnessError, some
+from .images import image_id
+
+MOST_BYTES = 256 * 2**20
+
+
+class Row(NamedTuple):
+    id: str
+    label: int | str
+    """Counted from 0, or a class's name."""
+    target: int | str | None
+
+
+class _Format(NamedTuple):
+    image: str
+    label: str
+    target: str
+    first_class: int
+
+
+# The header decides where counting starts. The values cannot: NIPS17's span only 2 to 996.
+_FORMATS = (
+    _Format("ImageId", "TrueLabel", "TargetClass", first_class=1),
+    _Format("filename", "label", "targeted_label", first_class=0),
+)
+
+
+def read_csv(path: Path) -> list[Row]:
+    text = _read(path)
+    for separator in ",;\t|":
+        lines = _lines(text, separator, path)
+        for _, cells in lines:
+            header = [_plain(cell) for cell in cells]
+            for layout in _FORMATS:
+                if _plain(layout.image) in header and _plain(layout.label) in header:
+                    return _rows(path, lines, header, layout)
+    wanted = ", or ".join(f"{layout.image} and {layout.label}" for layout in _FORMATS)
+    raise HarnessError(f"{path} has no header row with the columns {wanted}. It must be UTF-8 text.")
+
+
+def read_numbers(path: Path) -> list[int]:
+    """One label a line, counted from 1, below any title."""
+    labels: list[int] = []
+    for number, line in enumerate(_read(path).splitlines(), 1):
+        cell = line.strip(' \t,;"')
+        if (label := _whole_number(cell)) is not None:
+            labels.append(_from_zero(label, 1, f"{path}, line {number}"))
+        elif cell and labels:
+            raise HarnessError(f"{path}, line {number}: {cell!r} is not a class number.")
+    return labels
+
+
+def _read(path: Path) -> str:
+    if path.stat().st_size > MOST_BYTES:
+        raise HarnessError(f"{path} is larger than {MOST_BYTES >> 20} MB, the limit for a label table.")
+    # Columns that are never read, such as photographers' names, may be in any encoding.
+    return path.read_text("utf-8-sig", errors="replace")
+
+
+def _lines(text: str, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if cells and cells[-1].count(separator) >= cells[-1].count("\n") > 1:
+                raise csv.Error("one cell holds whole rows")
+            if any(cells := [cell.strip() for cell in cells]):
+                yield reader.line_num, cells
+    except csv.Error as error:
+        raise HarnessError(f"{path}, line {reader.line_num}: {error}. Is a quote left open?") from error
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading).casefold()
+
+
+def _rows(
+    path: Path, lines: Iterator[tuple[int, list[str]]], header: list[str], layout: _Format
+) -> list[Row]:
+    columns = [_plain(name) for name in (layout.image, layout.label, layout.target)]
+    if repeated := [name for name in columns if header.count(name) > 1]:
+        raise HarnessError(f"{path} has more than one column {repeated[0]!r}.")
+    rows: dict[str, Row] = {}
+    for number, cells in lines:
+        if [_plain(cell) for cell in cells] == header:  # joined tables repeat their header
+            continue
+        where, values = f"{path}, line {number}", dict(zip(header, cells, strict=False))
+        image, label, target = (values.get(name, "") for name in columns)
+        if not image or not label:
+            raise HarnessError(
+                f"{where}: {some(cells)!r} lacks its {layout.label if image else layout.image}."
+            )
+        row = Row(
+            image_id(image), _class(label, layout, where), _class(target, layout, where) if target else None
+        )
+        if rows.setdefault(row.id, row) is not row:
+            raise HarnessError(f"{where}: the image {row.id!r} is listed twice.")
+    return list(rows.values())
+
+
+def _class(cell: str, layout: _Format, where: str) -> int | str:
+    if (number := _whole_number(cell)) is not None:
+        return _from_zero(number, layout.first_class, where)
+    if layout.first_class or not re.search(r"[^\W\d]", cell):
+        raise HarnessError(f"{where}: {cell!r} is not a class number.")
+    return cell
+
+
+def _whole_number(cell: str) -> int | None:
+    # Spreadsheets and pandas write 7 as 7.0 or 7,00. Three zeros could be a thousand.
+    match = re.fullmatch(r"([-+]?\d{1,9})(?:[.,]00?)?", cell)
+    return int(match[1]) if match else None
+
+
+def _from_zero(label: int, first_class: int, where: str) -> int:
+    if label < first_class:
+        raise HarnessError(
+            f"{where}: the label is {label}, but this format counts classes from {first_class}."
+        )
+    return label - first_class

@@ -1,0 +1,149 @@
+"""What a run reads from the store and writes to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import JSON, ColumnElement, Row, Select, Table, case, func, literal, select, true, update
+from sqlalchemy.dialects.sqlite import insert
+
+from .packing import Outcome, pack_metrics
+from .schema import (
+    METRICS,
+    cells,
+    defended,
+    defended_by,
+    examples,
+    predicted_by,
+    predictions,
+    samples,
+    trials,
+)
+from .workspace import Workspace
+
+Values = Mapping[str, Any]
+
+
+class Trial(NamedTuple):
+    id: int
+    method: int
+
+
+class Cell(NamedTuple):
+    id: int
+    trial: Trial
+    victim: int
+    defense: int
+
+
+class Ledger:
+    def __init__(self, workspace: Workspace) -> None:
+        self.workspace = workspace
+
+    def rows(self, query: Select[*tuple[Any, ...]]) -> Sequence[Row[*tuple[Any, ...]]]:
+        with self.workspace.connect() as connection:
+            return connection.execute(query).all()
+
+    def find(self, table: Table, keys: Sequence[str]) -> dict[str, int]:
+        """The id of each key that is stored."""
+        wanted = func.json_each(literal(list(keys), type_=JSON)).table_valued("value")
+        query = select(table.c.key, table.c.id).where(table.c.key.in_(select(wanted.c.value)))
+        return {row.key: row.id for row in self.rows(query)}
+
+    def add(self, table: Table, rows: Sequence[Values]) -> list[int]:
+        """Insert the rows, or update those that are there, and return their ids."""
+        if not rows:
+            return []
+        statement = insert(table)
+        latest = {name: statement.excluded[name] for name in rows[0]}
+        upsert = statement.on_conflict_do_update(set_=latest).returning(table.c.id)
+        with self.workspace.connect() as connection:
+            return [connection.execute(upsert, row).scalar_one() for row in rows]
+
+    def add_clean_examples(self, clean: int) -> None:
+        """Every sample's own image is an example of the method "clean", and is judged like any other."""
+        own = select(literal(clean), samples.c.id, samples.c.image).where(true())
+        statement = insert(examples).from_select(["method_id", "sample_id", "image"], own)
+        with self.workspace.connect() as connection:
+            connection.execute(statement.on_conflict_do_nothing())
+
+    def record(self, table: Table, rows: Sequence[Values]) -> None:
+        """Commit results. They may replace a failure, but never a result that another run has stored."""
+        if not rows:
+            return
+        names = [column.name for column in table.c if column.name != "id"]
+        statement = insert(table)
+        if "error" in names:
+            latest = {name: statement.excluded[name] for name in names}
+            statement = statement.on_conflict_do_update(set_=latest, where=table.c.error.is_not(None))
+        with self.workspace.connect() as connection:
+            connection.execute(statement, [{name: row.get(name) for name in names} for row in rows])
+
+    def amend(self, table: Table, changes: Mapping[int, Values]) -> None:
+        """Change some columns of the rows with these ids."""
+        with self.workspace.connect() as connection:
+            for identifier, values in changes.items():
+                connection.execute(update(table).where(table.c.id == identifier).values(values))
+
+    def images(
+        self, method: int, defense: int | None = None, *conditions: ColumnElement[bool]
+    ) -> dict[int, tuple[int, str]]:
+        """By sample, the method's example and its image: as generated, or as the defense left it."""
+        image = examples.c.image if defense is None else defended.c.image
+        query = select(examples.c.sample_id, examples.c.id, image).select_from(examples)
+        if defense is not None:
+            query = query.join(defended, defended_by(defense))
+        query = query.where(examples.c.method_id == method, image.is_not(None), *conditions)
+        return {sample: (example, name) for sample, example, name in self.rows(query)}
+
+    def outcomes(self, method: int, victim: int, defense: int) -> dict[int, int]:
+        """By sample, the Outcome bits that the method's own image decides."""
+        error = func.coalesce(examples.c.error, defended.c.error, predictions.c.error)
+        verdict = case(
+            (error.is_not(None), int(Outcome.FAILED)),
+            (predictions.c.example_id.is_(None), 0),
+            (predictions.c.abstained, Outcome.JUDGED | Outcome.ABSTAINED),
+            (predictions.c.flagged, Outcome.JUDGED | Outcome.FLAGGED),
+            (predictions.c.correct, Outcome.JUDGED | Outcome.CORRECT),
+            (predictions.c.on_target, Outcome.JUDGED | Outcome.WRONG | Outcome.ON_TARGET),
+            else_=Outcome.JUDGED | Outcome.WRONG,
+        )
+        query = (
+            select(examples.c.sample_id, verdict)
+            .select_from(examples)
+            .outerjoin(defended, defended_by(defense))
+            .outerjoin(predictions, predicted_by(victim, defense))
+            .where(examples.c.method_id == method)
+        )
+        return dict(map(tuple, self.rows(query)))
+
+    def pack(self, listed: Sequence[Cell], clean: int, order: Sequence[int]) -> None:
+        """Rewrite the packed copies of these cells and of their trials."""
+        for trial in {cell.trial for cell in listed}:
+            query = select(examples.c.sample_id, *examples.c[METRICS]).where(
+                examples.c.method_id == trial.method
+            )
+            measured = {sample: values for sample, *values in self.rows(query)}
+            rows = [measured.get(sample, [None] * len(METRICS)) for sample in order]
+            self.amend(trials, {trial.id: {"metrics": pack_metrics(rows)}})
+
+        def in_order(method: int, victim: int, defense: int) -> bytes:
+            outcomes = self.outcomes(method, victim, defense)
+            return bytes(outcomes.get(sample, 0) for sample in order)
+
+        before = {
+            judge: in_order(clean, *judge) for judge in {(cell.victim, cell.defense) for cell in listed}
+        }
+        packed = {}
+        for cell, trial, victim, defense in listed:
+            after = in_order(trial.method, victim, defense)
+            packed[cell] = {"outcomes": bytes(map(_paired, before[victim, defense], after))}
+        self.amend(cells, packed)
+
+
+def _paired(clean: int, attacked: int) -> int:
+    """An image counts only once both its versions are judged."""
+    if (clean | attacked) & Outcome.FAILED:
+        return Outcome.FAILED
+    if not (clean and attacked):
+        return 0
+    return attacked | (Outcome.CLEAN_CORRECT if clean & Outcome.CORRECT else 0)
