@@ -1,0 +1,1 @@
+"""Rates, intervals, tables and figures, from the store alone. Nothing here imports torch."""

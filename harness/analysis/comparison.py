@@ -1,0 +1,196 @@
+"""Results that may fairly be set side by side: the same images, goal, victims and defenses."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from ..store.packing import Outcome
+from ..store.schema import METRICS
+from .rates import RATE_NAMES, RATES, Cap, Rate, has, quality_of
+from .results import Results, unpack
+from .statistics import Flags, Floats, ratio
+
+_ROW = ["attack", "attack_label", "surrogate_label", "budget_label", "params", "is_control", "trial_id"]
+_COLUMN = ["victim_label", "defense_label"]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A grid of rows (attack settings) × columns (a victim under a defense) × images."""
+
+    results: Results
+    """Only cells of one family of selections, and of one goal."""
+    images: int
+    rate: Rate
+    cap: Cap | None = None
+
+    @property
+    def title(self) -> str:
+        return f"{self.name}, {self.images:,} images"
+
+    @property
+    def name(self) -> str:
+        first = self.results.cells.iloc[0]
+        goal = ("targeted" if first["targeted"] else "untargeted") + (
+            ", adaptive" if first["adaptive"] else ""
+        )
+        return f"{first['dataset']}, {goal}"
+
+    @property
+    def measure(self) -> str:
+        return RATE_NAMES[self.rate] + (f" at {self.cap}" if self.cap else "")
+
+    @cached_property
+    def rows(self) -> pd.DataFrame:
+        """Each attack setting, with its mean distortion and cost on these images."""
+        cells = self.results.cells.sort_values(["judged", "size"], kind="stable")
+        rows = cells.drop_duplicates("method_id", keep="last").sort_values("method_id")[["method_id", *_ROW]]
+        rows = rows.reset_index(drop=True).rename(columns={"budget_label": "budget"})
+        return rows.join(
+            pd.DataFrame([quality_of(self.results, trial, self.images) for trial in rows["trial_id"]])
+        )
+
+    @cached_property
+    def row_names(self) -> "pd.Series[str]":
+        return self.rows["attack_label"] + (" on " + self.rows["surrogate_label"]).fillna("")
+
+    @cached_property
+    def columns(self) -> pd.DataFrame:
+        ordered = self.results.cells.sort_values(["defense_id", "victim_id"])
+        return ordered[[*_COLUMN, "defense"]].drop_duplicates(_COLUMN).reset_index(drop=True)
+
+    @cached_property
+    def cells(self) -> pd.DataFrame:
+        """The cells with their `row` and `column`, without those that an older victim or defense judged."""
+        cells = self.results.cells.sort_values("run", kind="stable")
+        for kind in ("victim", "defense"):
+            cells = cells[
+                cells[f"{kind}_version"]
+                == cells.groupby(f"{kind}_label")[f"{kind}_version"].transform("last")
+            ]
+        return cells.assign(
+            row=pd.Index(self.rows["method_id"]).get_indexer(pd.Index(cells["method_id"])),
+            column=pd.MultiIndex.from_frame(self.columns[_COLUMN]).get_indexer(
+                pd.MultiIndex.from_frame(cells[_COLUMN])
+            ),
+        )
+
+    @cached_property
+    def outcomes(self) -> NDArray[np.uint8]:
+        return self._grid("outcomes")
+
+    @cached_property
+    def white_box(self) -> Flags:
+        """Rows × columns. Where one row was not run, others with its surrogate still tell."""
+        marks = np.zeros(self.outcomes.shape[:2], bool)
+        own = self.cells.loc[self.cells["white_box"], ["surrogate_label", "victim_label"]].drop_duplicates()
+        for surrogate, victim in own.itertuples(index=False):
+            marks |= np.outer(
+                self.rows["surrogate_label"] == surrogate, self.columns["victim_label"] == victim
+            )
+        return marks
+
+    @cached_property
+    def distortions(self) -> NDArray[np.float32]:
+        """Rows × images, in the cap's metric."""
+        return self.per_image(self.cap.metric if self.cap else "ssim")
+
+    def per_image(self, metric: str) -> NDArray[np.float32]:
+        values = np.full((len(self.rows), self.images), np.nan, np.float32)
+        for row, trial in enumerate(self.rows["trial_id"]):
+            measured = self.results.metrics(trial)[: self.images, METRICS.index(metric)]
+            values[row, : len(measured)] = measured
+        return values
+
+    @cached_property
+    def close_enough(self) -> Flags:
+        """Rows × 1 × images."""
+        allowed = self.cap.allows(self.distortions) if self.cap else np.ones(self.distortions.shape, bool)
+        return allowed[:, None]
+
+    @cached_property
+    def hits(self) -> Flags:
+        return has(self.outcomes, RATES[self.rate][0]) & self.close_enough
+
+    @cached_property
+    def eligible(self) -> Flags:
+        return has(self.outcomes, RATES[self.rate][1])
+
+    @cached_property
+    def rates(self) -> Floats:
+        """Rows × columns."""
+        return ratio(self.hits.sum(-1), self.eligible.sum(-1))
+
+    @cached_property
+    def control_rates(self) -> Floats:
+        """The same for each row's control, without the cap: what the sampler does with no attack at all."""
+        outcomes = self._grid("control_outcomes")
+        return ratio(*(has(outcomes, bits).sum(-1) for bits in RATES[self.rate]))
+
+    @cached_property
+    def complete(self) -> Flags:
+        """Rows × columns: every image was judged, and measured in the cap's metric."""
+        measured = ~np.isnan(self.distortions)[:, None]
+        return np.asarray((has(self.outcomes, Outcome.JUDGED) & measured).all(-1))
+
+    @cached_property
+    def clean(self) -> NDArray[np.uint8]:
+        """Columns × images: JUDGED and CLEAN_CORRECT, from whichever rows have them."""
+        return np.asarray(np.bitwise_or.reduce(self.outcomes, axis=0))
+
+    def shortfall(self, rows: Sequence[int], columns: Sequence[int]) -> str:
+        """Why these cells cannot be ranked, or nothing."""
+        chosen = np.ix_(rows, columns)
+        if self.complete[chosen].all():
+            return ""
+        outcomes = self.outcomes[chosen]
+        if failed := has(outcomes, Outcome.FAILED).any((0, 1)).sum():
+            return f"{failed} of {self.images} images failed"
+        if self.cap and outcomes.all():
+            return f"{self.cap.metric} not measured"
+        return f"incomplete: {np.count_nonzero(outcomes):,} of {outcomes.size:,} predictions"
+
+    @property
+    def default_defense(self) -> str:
+        labels: list[str] = self.columns["defense_label"].tolist()
+        return "none" if "none" in labels else labels[0]
+
+    def under(self, defenses: Collection[str]) -> "Comparison":
+        return replace(self, results=self.results.where(defense=defenses))
+
+    def _grid(self, column: str) -> NDArray[np.uint8]:
+        grid = np.zeros((len(self.rows), len(self.columns), self.images), np.uint8)
+        for row, position, packed in self.cells[["row", "column", column]].itertuples(index=False):
+            grid[row, position, : len(packed)] = unpack(packed)[: self.images]
+        return grid
+
+
+def comparisons(
+    results: Results, images: int | None = None, rate: Rate | None = None, cap: Cap | None = None
+) -> list[Comparison]:
+    """One comparison for each dataset and goal, the most recently run first."""
+    if results.cells.empty:
+        return []
+    found = []
+    groups = [cells for _, cells in results.cells.groupby(["family", "targeted", "adaptive"])]
+    for cells in sorted(groups, key=lambda cells: -cells["run"].max()):
+        targeted = cells["targeted"].iloc[0]
+        if rate == "target" and not targeted:
+            continue
+        count = min(images, cells["size"].max()) if images else _fullest(cells)
+        found.append(
+            Comparison(
+                replace(results, cells=cells), int(count), rate or ("target" if targeted else "flip"), cap
+            )
+        )
+    return found
+
+
+def _fullest(cells: pd.DataFrame) -> int:
+    """Of the limits that were run, the one under which the most predictions can be compared."""
+    sizes: list[int] = sorted(cells["size"].unique(), reverse=True)
+    return max(sizes, key=lambda size: size * int((cells["size"] >= size).sum()))

@@ -1,0 +1,81 @@
+"""`harness export`: the judged images as ordinary files, with a manifest."""
+
+import json
+import re
+from pathlib import Path
+
+import pandas as pd
+
+from ..errors import HarnessError
+from ..keys import digest, digest_file
+from . import gallery
+from .formats import to_csv
+from .results import Results
+
+MANIFEST = "manifest.csv"
+_COLUMNS = [
+    *("file", "id", "label", "target", "attack", "params", "surrogate", "prior", "dataset", "targeted"),
+    *("seed", "precision", "code", "ssim", "psnr", "linf"),
+]
+
+
+def export(results: Results, folder: Path, *, clean: bool = False, overwrite: bool = False) -> int:
+    """Write DIR/<attack…>/<image id>.png, and return how many. Nothing is written if a file is in the way."""
+    trials = results.cells.sort_values("size", kind="stable").drop_duplicates(
+        ["method_id", "family"], keep="last"
+    )
+    several = len(trials.drop_duplicates(["dataset", "targeted"])) > 1
+    taken: set[str] = set()
+    parts = []
+    for trial in trials.sort_values("trial_id").to_dict("records"):
+        place = [trial["dataset"], *["targeted"] * trial["targeted"]] if several else []
+        surrogate = [] if pd.isna(trial["surrogate_label"]) else [trial["surrogate_label"]]
+        images = (
+            gallery.examples(results, trial["trial_id"]).drop(columns="id").rename(columns={"name": "id"})
+        )
+        name = _folder_name([trial["attack_label"], *surrogate, *place], taken)
+        described = {
+            key: json.dumps(value) if key == "params" else value
+            for key, value in trial.items()
+            if key in _COLUMNS
+        }
+        parts.append(
+            images.assign(
+                file=name + "/" + images["id"] + ".png", **{str(k): v for k, v in described.items()}
+            )
+        )
+        if clean:
+            name = _folder_name(["clean", *place], set())
+            originals = images[["id", "label", "target"]].assign(
+                image=images["clean"], dataset=trial["dataset"]
+            )
+            parts.append(originals.assign(file=name + "/" + images["id"] + ".png", attack="clean"))
+    manifest = pd.concat(parts).drop_duplicates("file").astype({"target": "Int64", "seed": "Int64"})
+    files = dict(zip((folder / name for name in manifest["file"]), manifest["image"], strict=True))
+    if not overwrite:
+        _check_free(files, folder / MANIFEST)
+    for path, image in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(results.workspace.read_image(image))
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / MANIFEST).write_text(to_csv(manifest[_COLUMNS]) + "\n", "utf-8")
+    return len(files)
+
+
+def _folder_name(words: list[str], taken: set[str]) -> str:
+    whole = "_".join(re.sub(r"[^\w.=+-]+", "-", word).strip("-.") for word in words)
+    name = whole if len(whole.encode()) <= 150 else f"{whole[:35]}_{digest(whole)[:8]}"
+    while name.casefold() in taken:
+        name = f"{name}_{len(taken)}"
+    taken.add(name.casefold())
+    return name
+
+
+def _check_free(files: dict[Path, str], manifest: Path) -> None:
+    in_the_way = [path for path, image in files.items() if path.exists() and digest_file(path) != image]
+    if manifest.exists() and not manifest.read_bytes().startswith(",".join(_COLUMNS).encode()):
+        in_the_way.append(manifest)
+    if in_the_way:
+        raise HarnessError(
+            f"{in_the_way[0]} exists with other content. Choose another folder, or pass --overwrite."
+        )

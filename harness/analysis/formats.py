@@ -1,0 +1,135 @@
+"""Writing tables out. Whatever a name holds, it stays text in the format that it lands in."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import pandas as pd
+
+from .sheets import Best, Sheet
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_LATEX = str.maketrans(
+    {
+        **{character: "\\" + character for character in "&%$#_{}"},
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        # After a line break these would be read as its arguments.
+        "[": "{[}",
+        "]": "{]}",
+        "*": "{*}",
+        "–": "--",
+        "≥": r"$\geq$",
+        "≤": r"$\leq$",
+        "∞": r"$_\infty$",
+    }
+)
+
+
+def printable(text: str) -> str:
+    return _CONTROL_CHARACTERS.sub(" ", text)
+
+
+def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
+    """Columns padded to one width: names to the left, numbers to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    template = "  ".join(
+        f"{{:{'<' if index < text_columns else '>'}{width}}}" for index, width in enumerate(widths)
+    )
+    return [printable(template.format(*row)).rstrip() for row in rows]
+
+
+def to_text(sheet: Sheet) -> str:
+    header, *body = aligned([sheet.header, *chain(*(rows for _, rows in sheet.sections))], sheet.text_columns)
+    lines, rest = [printable(sheet.title), "", f"  {header}"], iter(body)
+    for heading, rows in sheet.sections:
+        lines += ["", printable(heading)] if heading else ["  " + "─" * len(header)]
+        lines += [f"  {next(rest)}" for _ in rows]
+    return "\n".join([*lines, *[""] * bool(sheet.notes), *sheet.notes])
+
+
+def to_markdown(sheet: Sheet) -> str:
+    def escaped(text: str) -> str:
+        plain = re.sub(r"([\\`*_\[\]<>|~&$#@:!]|(?<=www)\.)", r"\\\1", printable(text))
+        return f"**{plain}**" if isinstance(text, Best) else plain
+
+    def line(cells: Sequence[str]) -> str:
+        return "| " + " | ".join(map(escaped, cells)) + " |"
+
+    rules = ("---" if index < sheet.text_columns else "--:" for index in range(len(sheet.header)))
+    lines = [f"### {escaped(sheet.title)}", "", line(sheet.header), "| " + " | ".join(rules) + " |"]
+    for heading, rows in sheet.sections:
+        lines += [line([Best(heading), *[""] * (len(sheet.header) - 1)])] * bool(heading)
+        lines += map(line, rows)
+    return "\n".join([*lines, *(f"\n{escaped(note)}" for note in sheet.notes)])
+
+
+def to_latex(sheet: Sheet) -> str:
+    """A float that needs the packages booktabs and graphicx. It shrinks if it is wider than the text."""
+
+    def line(cells: Sequence[str]) -> str:
+        return " & ".join(map(_latex, cells)) + r" \\"
+
+    width = len(sheet.header)
+    lines = [
+        r"\begin{table}",
+        r"\centering",
+        rf"\caption{{{_latex(' '.join([sheet.title + '.', *sheet.notes]))}}}",
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{{'l' * sheet.text_columns}{'r' * (width - sheet.text_columns)}}}",
+        r"\toprule",
+        line(sheet.header),
+    ]
+    for heading, rows in sheet.sections:
+        lines += [
+            r"\midrule",
+            *[rf"\multicolumn{{{width}}}{{l}}{{\emph{{{_latex(heading)}}}}} \\"] * bool(heading),
+        ]
+        lines += map(line, rows)
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}"])
+
+
+def _latex(text: str) -> str:
+    escaped = printable(text).translate(_LATEX)
+    # pdfLaTeX stops at a character that it has no glyph for, so those are spelled by code point.
+    escaped = re.sub(r"[^ -~]", lambda match: _latex_letter(match[0]), escaped)
+    return rf"\textbf{{{escaped}}}" if isinstance(text, Best) else escaped
+
+
+def _latex_letter(character: str) -> str:
+    accented = "À" <= character <= "ÿ" and unicodedata.normalize("NFD", character) != character
+    return character if accented or character in "ßæÆøØ" else f"(U+{ord(character):04X})"
+
+
+def to_json(table: pd.DataFrame) -> str:
+    columns = {name: _plain(values) for name, values in table.items()}
+    records = (
+        json.dumps(dict(zip(columns, row, strict=True))) for row in zip(*columns.values(), strict=True)
+    )
+    return "[" + ",\n ".join(records) + "]"
+
+
+def _plain(values: "pd.Series[Any]") -> list[Any]:
+    """JSON has neither NaN nor infinity."""
+    absent = values.isna() | (values.abs() == float("inf") if values.dtype.kind == "f" else False)
+    return [
+        None if missing else value for value, missing in zip(values.tolist(), absent.tolist(), strict=True)
+    ]
+
+
+def to_csv(table: pd.DataFrame) -> str:
+    def cell(value: object) -> object:
+        if isinstance(value, dict | list):
+            return json.dumps(value)
+        # A spreadsheet would run it as a formula.
+        return f"'{value}" if isinstance(value, str) and re.match(r"\s*[=+\-@]|[\t\r]", value) else value
+
+    texts = {str(name): values.map(cell) for name, values in table.items() if values.dtype.kind == "O"}
+    return table.assign(**texts).to_csv(index=False, lineterminator="\n").removesuffix("\n")

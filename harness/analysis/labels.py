@@ -1,0 +1,69 @@
+"""Short names that tell settings apart."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+UNBOUNDED = "unbounded"
+_NORMS = {"linf": "L∞", "l2": "L2"}
+
+
+def value_text(value: object) -> str:
+    if isinstance(value, float):
+        # Only a value that decimals cannot spell was meant as grey levels.
+        levels = value * 255
+        return (
+            f"{round(levels)}/255"
+            if len(repr(value)) > 8 and abs(levels - round(levels)) < 1e-9
+            else f"{value:g}"
+        )
+    return value if isinstance(value, str) else json.dumps(value)
+
+
+def with_settings(name: str, settings: Mapping[str, object]) -> str:
+    listed = ", ".join(f"{key}={value_text(value)}" for key, value in settings.items())
+    return f"{name} ({listed})" if listed else name
+
+
+def budget(method: Mapping[str, Any]) -> str:
+    if method["norm"] is None:
+        return UNBOUNDED
+    return f"{_NORMS[method['norm']]} {value_text(method['params']['epsilon'])}"
+
+
+def surrogate_label(method: Mapping[str, Any]) -> str | None:
+    return (
+        "+".join(with_settings(each["name"], each.get("changed", {})) for each in method["members"]) or None
+    )
+
+
+def attack_labels(methods: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each attack's name, with its prior and whatever differs between the settings of that name."""
+    settings = [
+        {**method["params"], **{key: method[key] for key in ("control", "seed", "precision")}}
+        for method in methods
+    ]
+    seen: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for method, own in zip(methods, settings, strict=True):
+        for key, value in own.items():
+            seen[method["name"], key].add(repr(value))
+    return [
+        with_settings(
+            method["name"], {k: v for k, v in own.items() if k == "prior" or len(seen[method["name"], k]) > 1}
+        )
+        for method, own in zip(methods, settings, strict=True)
+    ]
+
+
+def dataset_labels(selections: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Each dataset's name, or its path where two share a name, with any unusual way of reading it."""
+    sources = Counter(name for name, _ in {(each["dataset"], each["source"]) for each in selections})
+    usual = {"offset": 0, "size": 224, "crop": False}
+    return [
+        with_settings(
+            each["source" if sources[each["dataset"]] > 1 else "dataset"],
+            {key: each[key] for key, value in usual.items() if each[key] != value},
+        )
+        for each in selections
+    ]

@@ -1,0 +1,72 @@
+"""What was run, and what went wrong."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+from sqlalchemy import literal, select
+
+from ..store import schema
+from ..store.packing import Outcome
+from ..store.workspace import Workspace
+from .rates import has
+from .results import Results, unpack
+
+
+def runs(workspace: Workspace) -> pd.DataFrame:
+    """Every run, the latest first."""
+    with workspace.connect() as connection:
+        rows = connection.execute(select(schema.runs).order_by(schema.runs.c.id.desc()))
+        return pd.DataFrame(rows.all(), columns=list(rows.keys()))
+
+
+def failures(results: Results) -> pd.DataFrame:
+    """Each failed image of these cells, with the stage that failed and the cause."""
+    examples, defended, predictions = schema.examples, schema.defended, schema.predictions
+    clean = select(schema.methods.c.id).where(schema.methods.c.key == "clean").scalar_subquery()
+    found = set()
+    with results.workspace.connect() as connection:
+        for cell in results.cells.to_dict("records"):
+            if not (failed := has(unpack(cell["outcomes"]), Outcome.FAILED)).any():
+                continue
+            samples = {
+                each
+                for each, bad in zip(results.sample_ids(cell["selection_id"]), failed, strict=True)
+                if bad
+            }
+            query = (
+                select(
+                    examples.c.sample_id,
+                    schema.samples.c.name,
+                    examples.c.error,
+                    defended.c.error,
+                    predictions.c.error,
+                )
+                .select_from(examples.join(schema.samples))
+                .outerjoin(defended, schema.defended_by(cell["defense_id"]))
+                .outerjoin(predictions, schema.predicted_by(cell["victim_id"], cell["defense_id"]))
+                .where(examples.c.method_id.in_([literal(cell["method_id"]), clean]))
+            )
+            stages = (cell["attack_label"], cell["defense_label"], cell["victim_label"])
+            for sample, name, *errors in connection.execute(query):
+                if sample in samples:
+                    found |= {
+                        (stage, name, error) for stage, error in zip(stages, errors, strict=True) if error
+                    }
+    return pd.DataFrame(sorted(found), columns=["stage", "image", "error"])
+
+
+def components(results: Results) -> pd.DataFrame:
+    """The code and the weights of each attack, victim and defense in these cells."""
+    found: list[Mapping[Any, Any]] = []
+    with results.workspace.connect() as connection:
+        for table, column in (
+            (schema.methods, "method_id"),
+            (schema.victims, "victim_id"),
+            (schema.defenses, "defense_id"),
+        ):
+            wanted = table.c.id.in_(results.cells[column].unique().tolist())
+            for row in connection.execute(select(table).where(wanted, table.c.key != "none")).mappings():
+                found += [row, *row.get("members", ())]
+    lines = [(each["name"], each.get("code"), ", ".join(each["weights"].values())) for each in found]
+    return pd.DataFrame(list(dict.fromkeys(lines)), columns=["name", "code", "weights"])

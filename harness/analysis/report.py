@@ -1,0 +1,111 @@
+"""`harness report`: choosing results, tables and a format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from ..errors import HarnessError, unknown
+from ..store.workspace import NoResults, Workspace
+from . import formats
+from .comparison import Comparison, comparisons
+from .rates import RATES, Cap, Rate, cell_table
+from .results import Results
+from .sheets import BY_COMPARISON, Sheet, cell_sheets
+
+PAPER_TABLES = ("transfer", "defense", "quality")
+_TEXT_FORMATS = {"table": formats.to_text, "markdown": formats.to_markdown, "latex": formats.to_latex}
+_DATA_FORMATS = {"json": formats.to_json, "csv": formats.to_csv}
+
+Names = str | Sequence[str] | None
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Which results, and how success is counted in them."""
+
+    workspace: str | Path | None = None
+    attack: Names = None
+    surrogate: Names = None
+    victim: Names = None
+    defense: Names = None
+    dataset: Names = None
+    budget: Names = None
+    targeted: bool | None = None
+    run: Sequence[int] | None = None
+    images: int | None = None
+    rate: Rate | None = None
+    cap: str | None = None
+
+    def results(self) -> Results:
+        results = Results.load(Workspace(self.workspace), self.run or None)
+        if results.cells.empty:
+            which = f"Run {self.run[0]} has" if self.run else f"{results.workspace.path} has"
+            raise NoResults(f"{which} no results yet.")
+        filters = ("attack", "surrogate", "victim", "defense", "dataset", "budget")
+        results = results.where(**{name: _split(getattr(self, name)) for name in filters})
+        return results if self.targeted is None else results.keep(results.cells["targeted"] == self.targeted)
+
+    def comparisons(self, results: Results) -> list[Comparison]:
+        if self.rate not in (None, *RATES):
+            raise unknown("rate", str(self.rate), RATES)
+        if not (
+            found := comparisons(results, self.images, self.rate, Cap.parse(self.cap) if self.cap else None)
+        ):
+            raise HarnessError("There are no targeted results, so there is no target rate.")
+        return found
+
+
+def _split(names: Names) -> list[str]:
+    """Commas separate names, except inside the brackets of a label."""
+    items = [names] if isinstance(names, str) else names or []
+    return [name.strip() for item in items for name in ([item] if "(" in item else item.split(","))]
+
+
+def report(workspace: str | Path | None = None, *, table: str = "cells", **scope: Any) -> pd.DataFrame:
+    """What `harness report` shows, as a DataFrame. It takes that command's options as keywords."""
+    chosen = Scope(workspace, **scope)
+    return _data(chosen.results(), table, chosen)
+
+
+def render(results: Results, form: str, tables: Names = None, scope: Scope | None = None) -> str:
+    scope = scope or Scope()
+    names = _split(tables) or (PAPER_TABLES if form == "latex" else ["cells"])
+    if form in _DATA_FORMATS:
+        if len(names) > 1:
+            raise HarnessError(f"{form} holds one table. Choose one with --table.")
+        return _DATA_FORMATS[form](_data(results, names[0], scope))
+    sheets = [sheet for name in names for _, sheet in _sheets(results, name, scope, required=bool(tables))]
+    return "\n\n".join(map(_TEXT_FORMATS[form], sheets))
+
+
+def _data(results: Results, table: str, scope: Scope) -> pd.DataFrame:
+    if table == "cells":
+        _check_plain(scope)
+        return cell_table(results).reset_index(drop=True)
+    parts = [
+        sheet.data.assign(comparison=title) for title, sheet in _sheets(results, table, scope, required=True)
+    ]
+    return pd.concat(parts, ignore_index=True)
+
+
+def _sheets(results: Results, table: str, scope: Scope, required: bool) -> list[tuple[str, Sheet]]:
+    if table == "cells":
+        _check_plain(scope)
+        return [(sheet.title, sheet) for sheet in cell_sheets(results)]
+    if table not in BY_COMPARISON:
+        raise unknown("table", table, ["cells", *BY_COMPARISON])
+    sheets = [
+        (each.title, sheet) for each in scope.comparisons(results) for sheet in BY_COMPARISON[table](each)
+    ]
+    if required and not sheets:
+        need = "a defense" if table == "defense" else "the defense `none`"
+        raise HarnessError(f"The {table} table needs results under {need}.")
+    return sheets
+
+
+def _check_plain(scope: Scope) -> None:
+    if scope.cap or scope.rate or scope.images:
+        raise HarnessError(f"--cap, --rate and --images need a --table: {', '.join(BY_COMPARISON)}.")
