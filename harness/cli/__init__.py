@@ -1,0 +1,38 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import os
+import sys
+
+import typer
+
+from ..errors import HarnessError
+from . import catalogue, results, running
+
+app = typer.Typer(
+    help="Cross adversarial attacks with victims and defenses, store every result, and rank them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("run")(running.run)
+app.command("list")(catalogue.list_components)
+app.command("show")(catalogue.show)
+app.command("check")(catalogue.check)
+app.command("report")(results.report)
+app.command("figure")(results.figure)
+app.command("export")(results.export)
+app.command("import")(running.import_folder)
+app.command("leaderboard")(results.leaderboard)
+
+
+def main() -> None:
+    # These libraries' own bars and notices would break up ours.
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
+    try:
+        app(prog_name="harness")
+    except (HarnessError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status if isinstance(error, HarnessError) else 1)

@@ -1,0 +1,134 @@
+"""The commands that describe what is registered."""
+
+import json
+from pathlib import Path
+from textwrap import fill
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from ..errors import unknown
+from . import options
+from .options import option
+
+if TYPE_CHECKING:
+    from ..registry import Component, Kind
+
+_KINDS: "tuple[Kind, ...]" = ("attack", "victim", "defense", "prior", "dataset")
+_WIDTH = 100
+
+
+def list_components(
+    kind: Annotated[
+        Literal["attacks", "victims", "defenses", "priors", "datasets"] | None, typer.Argument()
+    ] = None,
+    as_json: Annotated[bool, option("Print a list of objects.", None, "--json")] = False,
+    plugin: options.Plugins = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """List attacks, victims, defenses, priors and datasets."""
+    from .. import registry
+
+    registry.load_plugins(plugin or ())
+    kinds = [each for each in _KINDS if kind in (None, f"{each}s")]
+    entries = [_entry(component) for each in kinds for component in registry.everything(each).values()]
+    if "defense" in kinds:
+        entries.append({"name": "none", "kind": "defense", "summary": "The victim as it is."})
+    if as_json:
+        print(json.dumps(entries, indent=1))
+        return
+    for each in kinds:
+        own = [entry for entry in entries if entry["kind"] == each]
+        width = max(len(entry["name"]) for entry in own)
+        print(f"{each}s", *(f"  {entry['name']:{width}}  {entry['summary']}" for entry in own), "", sep="\n")
+
+
+def _entry(component: "Component") -> dict[str, Any]:
+    groups = list(getattr(component, "groups", ()))
+    summary = component.description.partition("\n\n")[0].replace("\n", " ")
+    if "weights" in component.defaults:
+        summary = f"{', '.join(groups):12} {component.defaults['weights']}".strip()
+    name = component.name + "NAME" * bool(component.member)
+    return {
+        "name": name,
+        "kind": component.kind,
+        "summary": summary,
+        "groups": groups,
+        "paper": component.paper,
+    }
+
+
+def show(
+    name: Annotated[str, typer.Argument(help="An attack, victim, defense, prior or dataset.")],
+    plugin: options.Plugins = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Describe a component: its paper, parameters, weights, and deviations from the paper."""
+    for component in _named(name, plugin):
+        print("\n\n".join(filter(None, _description(component))))
+
+
+def check(
+    name: Annotated[str, typer.Argument(help="An attack, defense or victim.")],
+    set: options.Settings = None,
+    plugin: options.Plugins = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Run the contract suite that every built-in passes."""
+    from ..contract import check_contract
+    from ..scheduler.request import parse_sweeps
+
+    found = [
+        each
+        for component in _named(name, plugin)
+        for each in check_contract(component, parse_sweeps(set or []))
+    ]
+    for rule, problem in found:
+        print(f"FAIL  {rule}: {problem}" if problem else f"ok    {rule}")
+    if any(problem for _, problem in found):
+        raise typer.Exit(1)
+
+
+def _named(name: str, plugins: list[Path] | None) -> list["Component"]:
+    from .. import registry
+
+    registry.load_plugins(plugins or ())
+    head = "".join(name.partition(":")[:2])
+    kinds = [kind for kind in _KINDS if head in registry.everything(kind)]
+    if not kinds:
+        raise unknown("name", name, {known for kind in _KINDS for known in registry.everything(kind)})
+    return [registry.find(kind, name) for kind in kinds]
+
+
+def _description(component: "Component") -> list[str | None]:
+    from ..analysis.labels import value_text
+    from ..registry import Attack
+
+    small, paper = (component.defaults_under(preset) for preset in ("small", "paper"))
+    parameters = []
+    for name, parameter in component.parameters.items():
+        values = [
+            value_text(parameter.to_json(each[name])) if name in each else "required"
+            for each in (small, paper)
+        ]
+        text = values[0] if values[0] == values[1] else f"{values[0]} (small), {values[1]} (paper)"
+        parameters.append(
+            f"  {name:{max(map(len, component.parameters))}}  {text}  {parameter.help}".rstrip()
+        )
+    facts = [f"Paper: {component.paper}"] * bool(component.paper)
+    if isinstance(component, Attack):
+        facts.append(f"Goals: {', '.join(component.goals)}")
+        facts.append(f"Budget: {f'epsilon, in {component.norm}' if 'epsilon' in small else 'none'}")
+        facts += [f"Control: {component.control.name}"] if component.control else []
+    deviations = [
+        fill(each, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for each in component.deviations
+    ]
+    return [
+        f"{component.name} ({component.kind})",
+        component.description,
+        "\n".join(facts),
+        "\n".join([f"Parameters, for --set {component.name}.NAME=VALUE:", *parameters])
+        if parameters
+        else None,
+        "\n".join(["Deviations from the paper:", *deviations]) if deviations else None,
+    ]

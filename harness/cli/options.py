@@ -1,0 +1,43 @@
+"""Options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+
+def option(text: str, metavar: str | None = None, *flags: str, **more: Any) -> Any:
+    return typer.Option(*flags, help=text, metavar=metavar, show_default=False, **more)
+
+
+Format = Annotated[
+    Literal["table", "json", "csv", "markdown", "latex"],
+    option("How to print the results. [default: table]", None, "--format"),
+]
+Workspace = Annotated[
+    Path | None, option("Where results are kept. [default: $HARNESS_WORKSPACE or ./harness-results]", "DIR")
+]
+Plugins = Annotated[
+    list[Path] | None, option("A Python file that registers components. Repeatable.", "FILE.py")
+]
+
+Settings = Annotated[
+    list[str] | None, option("Set a parameter; several values make a sweep. Repeatable.", "NAME.PARAM=V[,V]")
+]
+
+Attacks = Annotated[list[str] | None, option("Only these attacks, by name or label.", "A[,B]")]
+Surrogates = Annotated[list[str] | None, option("Only these surrogates.", "S[,T]")]
+Victims = Annotated[list[str] | None, option("Only these victims.", "V[,W]", "--victim", "--victims")]
+Defenses = Annotated[list[str] | None, option("Only these defenses.", "D[,E]", "--defense", "--defenses")]
+Datasets = Annotated[list[str] | None, option("Only this dataset, as reports name it.", "NAME")]
+Budgets = Annotated[list[str] | None, option("Only these budgets, such as 8/255 or unbounded.", "B[,C]")]
+Goal = Annotated[bool | None, option("Only this goal.", None, "--targeted/--untargeted")]
+Runs = Annotated[list[int] | None, option("What this run asked for, even if superseded. Repeatable.", "N")]
+Images = Annotated[int | None, option("Compare on the first N images.", "N", min=1)]
+Rate = Annotated[
+    Literal["flip", "error", "target"] | None,
+    option("What counts as success. [default: flip, or target if targeted]"),
+]
+Cap = Annotated[
+    str | None, option("Count a success only within this distortion, such as ssim=0.9.", "METRIC=BOUND")
+]

@@ -1,0 +1,155 @@
+"""The commands that read a workspace. None of them imports torch."""
+
+import os
+import sys
+from dataclasses import fields
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from ..errors import HarnessError
+from ..store import workspace_path
+from . import options
+from .options import option
+
+if TYPE_CHECKING:
+    from ..analysis.report import Scope
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="Where to write.")]
+
+
+def _scope(context: typer.Context) -> "Scope":
+    from ..analysis.report import Scope
+
+    return Scope(
+        **{each.name: context.params[each.name] for each in fields(Scope) if each.name in context.params}
+    )
+
+
+def report(
+    context: typer.Context,
+    form: options.Format = "table",
+    table: Annotated[
+        list[str] | None,
+        option(
+            "cells (the default), ranking, robustness, or LaTeX's default: transfer, defense, quality.",
+            "T[,U]",
+        ),
+    ] = None,
+    attack: options.Attacks = None,
+    surrogate: options.Surrogates = None,
+    victim: options.Victims = None,
+    defense: options.Defenses = None,
+    dataset: options.Datasets = None,
+    budget: options.Budgets = None,
+    targeted: options.Goal = None,
+    run: options.Runs = None,
+    images: options.Images = None,
+    rate: options.Rate = None,
+    cap: options.Cap = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Print stored results."""
+    from ..analysis.report import render
+
+    scope = _scope(context)
+    print(render(scope.results(), form, table, scope))
+
+
+def figure(
+    context: typer.Context,
+    folder: Folder,
+    form: Annotated[Literal["pdf", "png", "svg"], option("[default: pdf]", None, "--format")] = "pdf",
+    examples: Annotated[int, option("Images in the grid. [default: 3]", "N", min=1, max=20)] = 3,
+    metric: Annotated[
+        Literal["ssim", "psnr", "l2", "linf", "lpips", "dino"],
+        option("The trade-off's distortion. [default: ssim]"),
+    ] = "ssim",
+    attack: options.Attacks = None,
+    surrogate: options.Surrogates = None,
+    victim: options.Victims = None,
+    defense: options.Defenses = None,
+    dataset: options.Datasets = None,
+    budget: options.Budgets = None,
+    targeted: options.Goal = None,
+    run: options.Runs = None,
+    images: options.Images = None,
+    rate: options.Rate = None,
+    cap: options.Cap = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Draw the grid of examples, and success against distortion."""
+    from ..analysis.figures import write_figures
+
+    scope = _scope(context)
+    comparison, *others = scope.comparisons(scope.results())
+    if others:
+        print(
+            f"Drawing the latest: {comparison.title}. Choose another with --dataset or --targeted.",
+            file=sys.stderr,
+        )
+    for path in write_figures(comparison, folder, examples, metric, form):
+        print(path)
+
+
+def export(
+    context: typer.Context,
+    folder: Folder,
+    clean: Annotated[
+        bool, option("Also write the resized originals, to DIR/clean.", None, "--clean")
+    ] = False,
+    overwrite: Annotated[bool, option("Replace files that differ.", None, "--overwrite")] = False,
+    attack: options.Attacks = None,
+    surrogate: options.Surrogates = None,
+    dataset: options.Datasets = None,
+    budget: options.Budgets = None,
+    targeted: options.Goal = None,
+    run: options.Runs = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Write the judged images as DIR/<attack>/<image id>.png, with a manifest."""
+    from ..analysis.export import MANIFEST, export
+
+    count = export(_scope(context).results(), folder, clean=clean, overwrite=overwrite)
+    print(f"Wrote {count} images and {folder / MANIFEST}.", file=sys.stderr)
+
+
+def leaderboard(
+    port: Annotated[
+        int | None, option("[default: the first free one from 8501]", "N", min=1, max=65535)
+    ] = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Browse the results at http://127.0.0.1:8501. It listens on this machine only."""
+    spec = find_spec("harness.leaderboard")
+    if spec is None or spec.origin is None:
+        raise HarnessError("The leaderboard is not installed. In a checkout, run `pip install -e .`.")
+    settings = {
+        "server.address": "127.0.0.1",
+        "server.enableAgentApi": "false",
+        "server.headless": "true",
+        "server.fileWatcherType": "none",
+        "browser.serverAddress": "127.0.0.1",
+        "browser.gatherUsageStats": "false",
+        "client.toolbarMode": "viewer",
+        "client.showErrorLinks": "false",
+        **({"server.port": str(port)} if port else {}),
+    }
+    script = str(Path(spec.origin).with_name("app.py"))
+    # -P keeps the working folder, which may hold a `harness` or a `streamlit.py`, off the import path.
+    command = [
+        sys.executable,
+        "-P",
+        "-m",
+        "streamlit",
+        "run",
+        script,
+        *(f"--{k}={v}" for k, v in settings.items()),
+    ]
+    # Otherwise any web page could read the results, by pointing a name of its own at this address.
+    command += [f"--server.allowedHosts={host}" for host in ("127.0.0.1", "localhost")]
+    os.execve(
+        sys.executable, command, {**os.environ, "HARNESS_WORKSPACE": str(workspace_path(workspace).resolve())}
+    )

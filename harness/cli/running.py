@@ -1,0 +1,113 @@
+"""The commands that add to a workspace."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from . import options
+from .options import option
+
+
+def run(
+    context: typer.Context,
+    attack: Annotated[list[str] | None, option("The attacks. See `harness list attacks`.", "A[,B]")] = None,
+    victims: Annotated[list[str] | None, option("Names, groups, or all.", "V[,W]")] = None,
+    surrogate: Annotated[
+        list[str] | None,
+        option("What attacks differentiate; a+b is an ensemble. [default: mobilenet-v2]", "S[,T]"),
+    ] = None,
+    defenses: Annotated[list[str] | None, option("Each is tried in turn. [default: none]", "none,D")] = None,
+    dataset: Annotated[
+        str | None, option("sample, nips17, or a folder. [default: sample]", "NAME|PATH")
+    ] = None,
+    limit: Annotated[int | None, option("Use N images. A larger N extends a smaller one.", "N")] = None,
+    offset: Annotated[int | None, option("Leave out the first N images.", "N")] = None,
+    size: Annotated[
+        int | None, option("The side that photos are resized to. [default: 224]", "PIXELS")
+    ] = None,
+    crop: Annotated[
+        bool | None, option("Crop photos to their centre instead of squeezing.", None, "--crop")
+    ] = None,
+    set: options.Settings = None,
+    targeted: Annotated[
+        bool | None, option("Aim at a wrong class for each image.", None, "--targeted")
+    ] = None,
+    metrics: Annotated[
+        list[str] | None, option("Also measure lpips, dino, fid, kid, fd-dino, or all.", "M[,N]")
+    ] = None,
+    preset: Annotated[
+        Literal["small", "paper"] | None, option("[default: paper with a GPU, else small]")
+    ] = None,
+    precision: Annotated[
+        Literal["auto", "fp32", "bf16"] | None, option("Of attacks. [default: auto]")
+    ] = None,
+    device: Annotated[str | None, option("[default: cuda if present, else cpu]", "D")] = None,
+    seed: Annotated[int | None, option("[default: 0]", "N")] = None,
+    batch_size: Annotated[int | None, option("[default: suits the device]", "N")] = None,
+    allow_low_accuracy: Annotated[
+        bool | None, option("Go on even if clean accuracy is near chance.", None, "--allow-low-accuracy")
+    ] = None,
+    config: Annotated[
+        Path | None, option("Take the options, or several runs, from a file.", "GRID.toml")
+    ] = None,
+    dry_run: Annotated[bool, option("Print the plan and what is already stored.", None, "--dry-run")] = False,
+    yes: Annotated[bool, option("Do not ask before a large download.", None, "--yes")] = False,
+    form: options.Format = "table",
+    plugin: options.Plugins = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Attack, defend, judge and store. What is already stored is not computed again."""
+    from ..scheduler.request import Request, read_requests
+
+    # Click gives an empty tuple for a repeatable option that was not used.
+    given = {
+        name: value for name, value in context.params.items() if name in Request.model_fields and value != ()
+    }
+    requests = read_requests(config, given)
+
+    from ..analysis import formats
+    from ..analysis.report import render
+    from ..scheduler import session
+    from ..scheduler.preview import plan_text
+
+    def confirm(question: str) -> bool:
+        return yes or not sys.stdin.isatty() or typer.confirm(question, err=True)
+
+    # Only data goes to stdout, whatever a plugin prints.
+    with redirect_stdout(sys.stderr):
+        if dry_run:
+            plan = session.dry(requests, workspace)
+        else:
+            results = session.execute(requests, workspace, confirm)
+    if dry_run:
+        print({"json": formats.to_json, "csv": formats.to_csv}.get(form, plan_text)(plan))
+    else:
+        print(render(results, form))
+        session.raise_failures(results)
+
+
+def import_folder(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="Images named by the ids of their originals.")
+    ],
+    name: Annotated[str, option("What to call the attack.", "NAME", "--name")],
+    dataset: Annotated[str, option("The dataset that they were made from.", "NAME|PATH")],
+    surrogate: Annotated[
+        str | None, option("The model that they were made on, to mark it white-box.", "S")
+    ] = None,
+    plugin: options.Plugins = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Take in images made by other code. Then judge them with `harness run --attack NAME`."""
+    from ..data.importing import import_images
+    from ..progress import console
+    from ..registry import load_plugins
+
+    load_plugins(plugin or ())
+    count, total = import_images(folder, name, dataset, surrogate, workspace)
+    command = shlex.join(["harness", "run", "--attack", name, "--dataset", dataset, "--victims", "all"])
+    console.out(f"Imported {count} of the dataset's {total} images. Next: {command}", highlight=False)

@@ -1,0 +1,211 @@
+"""The contract that every attack, defense and victim must keep, checked on small stand-in models."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from math import sqrt
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .batch import Batch
+from .diffusion.prior import Decoder, Prior
+from .diffusion.step import Step
+from .errors import HarnessError, describe
+from .models.classifier import Classifier
+from .models.hardware import Hardware
+from .models.surrogate import Surrogate
+from .pixels import resize
+from .registry import Attack, Component
+from .rng import Rng
+from .rounding import check_batch, to_levels, to_levels_within
+from .scheduler.loader import Loader
+from .scheduler.settings import Configurator, Setting
+
+_IMAGES, _SIDE, _CLASSES = 3, 32, 10
+
+
+class Finding(NamedTuple):
+    rule: str
+    problem: str | None
+
+
+class _Broken(Exception):
+    pass
+
+
+def check_contract(component: Component, sweeps: Mapping[str, list[Any]] | None = None) -> list[Finding]:
+    """Each rule, with what breaks it if anything does."""
+    if component.kind not in ("attack", "defense", "victim"):
+        raise HarnessError(
+            f"{component.name} is a {component.kind}. Attacks, defenses and victims can be checked."
+        )
+    configurator = Configurator(sweeps or {}, "small", with_priors=False)
+    settings = configurator.settings(component)
+    configurator.check_all_used()
+    findings = []
+    for setting in settings:
+        for rule, holds in _victim_rules(setting) if component.kind == "victim" else _image_rules(setting):
+            try:
+                holds()
+                findings.append(Finding(rule, None))
+            except Exception as error:
+                findings.append(Finding(rule, str(error) if isinstance(error, _Broken) else describe(error)))
+    return findings
+
+
+Rules = Iterator[tuple[str, Callable[[], object]]]
+
+
+def _image_rules(setting: Setting) -> Rules:
+    component = setting.component
+    if not isinstance(component, Attack):
+        yield from _Subject(setting, targeted=False).rules()
+        return
+    for goal in component.goals:
+        yield from (
+            (f"{rule} ({goal})", holds) for rule, holds in _Subject(setting, goal == "targeted").rules()
+        )
+
+
+class _Subject:
+    """An attack or a defense, with everything that it is called with."""
+
+    def __init__(self, setting: Setting, targeted: bool) -> None:
+        self.component = setting.component
+        self.batch = stand_in_batch(targeted)
+        self.models = nn.ModuleDict({"surrogate": stand_in_surrogate(), "prior": StandInPrior()})
+        self.arguments = Loader(Hardware.choose("cpu", "fp32"), None).arguments(setting) | {
+            name: self.models["prior"]
+            for name, parameter in self.component.parameters.items()
+            if parameter.is_prior
+        }
+        self.batch_size = getattr(self.component, "batch_size", None) or _IMAGES
+        self._first: Tensor | None = None
+        self._touched: set[str] = set()
+
+    def rules(self) -> Rules:
+        yield "gives valid images" + ", within the budget" * self._bounded, self._valid
+        yield (
+            "repeats under one seed",
+            lambda: _same(self._made(self.batch_size), self.first, "Draw from the given rng."),
+        )
+        yield (
+            "ignores its batch mates",
+            lambda: _same(self._made(1), self.first, "An image changed with its batch."),
+        )
+        yield "leaves its inputs and models as they were", self._untouched
+
+    @property
+    def _bounded(self) -> bool:
+        return isinstance(self.component, Attack) and "epsilon" in self.arguments
+
+    @property
+    def first(self) -> Tensor:
+        if self._first is None:
+            self._first = self._made(self.batch_size)
+        return self._first
+
+    def _valid(self) -> None:
+        for image, clean in zip(self.first, self.batch.images, strict=True):
+            if isinstance(self.component, Attack) and self._bounded:
+                to_levels_within(image, clean, self.component.norm, self.arguments["epsilon"])
+            to_levels(image)
+
+    def _untouched(self) -> None:
+        if self._touched:
+            raise _Broken(f"It changed {' and '.join(sorted(self._touched))}.")
+
+    def _made(self, size: int) -> Tensor:
+        return torch.cat([self._call(slice(start, start + size)) for start in range(0, _IMAGES, size)])
+
+    def _call(self, rows: slice) -> Tensor:
+        whole, before = self.batch, _snapshot(self.models)
+        batch = copy.deepcopy(whole)[rows]
+        if isinstance(self.component, Attack):
+            inputs = [batch, *[self.models["surrogate"]] * self.component.uses_surrogate]
+        else:
+            inputs = [batch.images, batch.rng]
+        proposed = self.component.function(*inputs, **self.arguments)
+        if not (batch.images.equal(whole.images[rows]) and batch.labels.equal(whole.labels[rows])):
+            self._touched.add("the batch")
+        if _snapshot(self.models) != before:
+            self._touched.add("a model's weights, mode or hooks")
+        return check_batch(proposed, batch.images, same_size=isinstance(self.component, Attack))
+
+
+def _victim_rules(setting: Setting) -> Rules:
+    model = Loader(Hardware.choose("cpu", "fp32"), None).victim(setting)
+    images = stand_in_batch().images
+
+    def differentiable() -> None:
+        (gradient,) = torch.autograd.grad(model(images.requires_grad_()).square().sum(), images)
+        if not (gradient.isfinite().all() and gradient.any()):
+            raise _Broken("Its gradient is zero or not finite, so it cannot be a surrogate.")
+
+    def finite() -> None:
+        if not model(images).isfinite().all():
+            raise _Broken("Some are NaN or infinite.")
+
+    yield "gives finite outputs", finite
+    yield "repeats", lambda: _same(model(images), model(images), "Its outputs are random.")
+    yield "has gradients", differentiable
+
+
+def _same(first: Tensor, second: Tensor, advice: str) -> None:
+    # The order of a sum changes with the batch, and that can tip the sign of a gradient near zero.
+    if (differing := ((first - second).abs() > 1e-3).float().mean()) > 0.02:
+        raise _Broken(f"{differing:.0%} of the values differ. {advice}")
+
+
+def _snapshot(models: nn.Module) -> list[object]:
+    layers = [
+        (each.training, len(each._forward_hooks), len(each._forward_pre_hooks)) for each in models.modules()
+    ]
+    return [
+        *layers,
+        *((weight.requires_grad, weight.detach().numpy().tobytes()) for weight in models.parameters()),
+    ]
+
+
+def stand_in_batch(targeted: bool = False) -> Batch:
+    """Smooth images that reach both ends of the range, labelled as the stand-in surrogate sees them."""
+    ids = [f"image-{number}" for number in range(_IMAGES)]
+    blobs = Rng(ids).fork("pixels").uniform(3, 4, 4, low=-0.3, high=1.3)
+    images = (resize(blobs, _SIDE).clamp(0, 1) * 255).round() / 255
+    labels = stand_in_surrogate()(images).argmax(1)
+    return Batch(images, labels, (labels + 1) % _CLASSES if targeted else None, ids, Rng(ids))
+
+
+def stand_in_surrogate() -> Surrogate:
+    """A small, smooth convolutional network with fixed random weights."""
+    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.SiLU(), nn.Conv2d(8, 8, 3, 2, 1), nn.SiLU(), nn.Flatten()]
+    network = _seeded(nn.Sequential(*layers, nn.Linear(8 * (_SIDE // 4) ** 2, _CLASSES)))
+    return Surrogate([Classifier(network, size=_SIDE, mean=(0.5,) * 3, std=(0.25,) * 3)]).eval()
+
+
+class StandInPrior(Prior):
+    """The exact denoiser for Gaussian pixels, plus a small convolution that attacks can adapt."""
+
+    def __init__(self, std: float = 0.5) -> None:
+        denoiser = nn.Conv2d(3, 3, 3, padding=1).requires_grad_(False)
+        for weight in denoiser.parameters():
+            weight.zero_()
+        super().__init__(denoiser, (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0))
+        self.std = std
+        self.eval()
+
+    def encode(self, images: Tensor, size: int | None = None) -> tuple[Tensor, Decoder]:
+        return 2 * images - 1, lambda z: ((z + 1) / 2).clamp(0, 1)
+
+    def predict(self, z: Tensor, step: Step) -> Tensor:
+        noise_share = sqrt(1 - step.alpha_bar) / (step.alpha_bar * self.std**2 + 1 - step.alpha_bar)
+        correction: Tensor = self.denoiser(z)
+        return noise_share * z + correction
+
+
+def _seeded(network: nn.Module) -> nn.Module:
+    generator = torch.Generator().manual_seed(0)
+    for weight in network.requires_grad_(False).parameters():
+        weight.normal_(std=1.5 / sqrt(weight[0].numel()) if weight.ndim > 1 else 0.1, generator=generator)
+    return network

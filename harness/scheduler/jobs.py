@@ -1,0 +1,182 @@
+"""The units of work. A job takes PNG bytes and returns rows, and never touches the store."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from ..batch import Batch
+from ..data.images import from_png, to_png
+from ..errors import describe
+from ..keys import digest
+from ..pixels import from_bytes, to_bytes
+from ..quality import distortion
+from ..rng import Rng
+from ..rounding import InvalidImage, check_batch, to_levels, to_levels_within
+from .loader import Loader
+from .plan import Method
+from .settings import Setting
+
+Result = dict[str, Any]
+"""Columns for the store. A new image is under "png", and a failure under "error"."""
+Work = Callable[[Sequence["Picture"]], list[Result]]
+
+
+class Picture(NamedTuple):
+    row: int
+    """The id in the store that its result belongs to."""
+    id: str
+    identity: str
+    label: int
+    target: int | None
+    png: bytes
+    clean_png: bytes = b""
+
+
+class Job(Protocol):
+    def prepare(self, loader: Loader) -> Work:
+        """Load what is needed. An error here stops the run; one in the work fails only images."""
+
+
+@dataclass(frozen=True)
+class Generate:
+    method: Method
+    seed: int
+
+    def prepare(self, loader: Loader) -> Work:
+        attack, device = self.method.spec, loader.hardware.device
+        surrogates = [loader.surrogate(self.method.surrogate)] if attack.uses_surrogate else []
+        arguments = loader.arguments(self.method.attack)
+
+        def finish(image: Tensor, clean: Tensor) -> Tensor:
+            if "epsilon" in arguments:
+                return to_levels_within(image, clean, attack.norm, arguments["epsilon"])
+            return to_levels(image)
+
+        def generate(pictures: Sequence[Picture]) -> list[Result]:
+            batch = _batch(pictures, device, self.seed, "attack")
+            clean = batch.images.clone()
+            started, counted = time.perf_counter(), sum(each.gradients for each in surrogates)
+            with _seeded(pictures, self.seed, "attack"), torch.enable_grad():
+                proposed = attack.function(batch, *surrogates, **arguments)
+            loader.hardware.synchronise()
+            cost = {
+                "seconds": (time.perf_counter() - started) / len(batch),
+                "gradients": (sum(each.gradients for each in surrogates) - counted) / len(batch),
+            }
+            results = []
+            for image, original in zip(check_batch(proposed, clean, same_size=True), clean, strict=True):
+                try:
+                    rounded = finish(image, original) / 255
+                    results.append(
+                        {"png": to_png(to_bytes(rounded)), **cost, **distortion(rounded, original)}
+                    )
+                except InvalidImage as error:
+                    results.append({"error": describe(error)})
+            return results
+
+        return generate
+
+
+@dataclass(frozen=True)
+class Adopt:
+    """Imported images need only their distortion measured."""
+
+    def prepare(self, loader: Loader) -> Work:
+        def adopt(picture: Picture) -> Result:
+            if not picture.png:
+                return {"error": "no image with this id was imported"}
+            image, clean = from_bytes(
+                [from_png(picture.png), from_png(picture.clean_png)], loader.hardware.device
+            )
+            return {"png": picture.png, **distortion(image, clean)}
+
+        return lambda pictures: [adopt(picture) for picture in pictures]
+
+
+@dataclass(frozen=True)
+class Defend:
+    defense: Setting
+    seed: int
+
+    def prepare(self, loader: Loader) -> Work:
+        arguments = loader.arguments(self.defense)
+
+        def defend(pictures: Sequence[Picture]) -> list[Result]:
+            batch = _batch(pictures, loader.hardware.device, self.seed, "defense")
+            with _seeded(pictures, self.seed, "defense"), torch.no_grad():
+                proposed = self.defense.component.function(batch.images, batch.rng, **arguments)
+            images = check_batch(proposed, batch.images, same_size=False)
+            return [{"png": to_png(to_bytes(to_levels(image) / 255))} for image in images]
+
+        return defend
+
+
+@dataclass(frozen=True)
+class Judge:
+    victim: Setting
+
+    def prepare(self, loader: Loader) -> Work:
+        model = loader.victim(self.victim)
+
+        def judge(pictures: Sequence[Picture]) -> list[Result]:
+            batch = _batch(pictures, loader.hardware.device, 0, "victim")
+            with _seeded(pictures, 0, "victim"), torch.no_grad(), _full_float32():
+                outputs = model(batch.images)
+            if outputs.isnan().any():
+                raise InvalidImage(f"the outputs of {self.victim.name} are not finite")
+            return [verdict._asdict() for verdict in model.task.judge(outputs, batch)]
+
+        return judge
+
+
+@dataclass(frozen=True)
+class Measure:
+    """Run a metric's network on each image, or with `paired` on it and its clean original."""
+
+    network: type[nn.Module]
+    paired: bool = False
+
+    def prepare(self, loader: Loader) -> Work:
+        network, device = loader.metric(self.network), loader.hardware.device
+
+        def measure(pictures: Sequence[Picture]) -> list[Result]:
+            inputs = [from_bytes([from_png(picture.png) for picture in pictures], device)]
+            if self.paired:
+                inputs.append(from_bytes([from_png(picture.clean_png) for picture in pictures], device))
+            with torch.no_grad(), _full_float32():
+                return [{"value": value} for value in network(*inputs).cpu()]
+
+        return measure
+
+
+def _batch(pictures: Sequence[Picture], device: torch.device, seed: int, purpose: str) -> Batch:
+    targets = [picture.target for picture in pictures]
+    return Batch(
+        images=from_bytes([from_png(picture.png) for picture in pictures], device),
+        labels=torch.tensor([picture.label for picture in pictures], device=device),
+        targets=None if None in targets else torch.tensor(targets, device=device),
+        ids=[picture.id for picture in pictures],
+        rng=Rng([digest(seed, picture.identity, purpose) for picture in pictures], device),
+    )
+
+
+@contextmanager
+def _seeded(pictures: Sequence[Picture], seed: int, purpose: str) -> Iterator[None]:
+    """Code that draws from torch's global generator still repeats, as long as the batches do."""
+    with torch.random.fork_rng(
+        devices=range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    ):
+        torch.manual_seed(int(digest(seed, purpose, [picture.identity for picture in pictures])[:15], 16))
+        yield
+
+
+@contextmanager
+def _full_float32() -> Iterator[None]:
+    """By default cuDNN rounds float32 convolutions to TF32."""
+    with torch.backends.cudnn.flags(enabled=torch.backends.cudnn.enabled, allow_tf32=False):
+        yield

@@ -1,0 +1,94 @@
+"""The metrics that need weights, computed on request."""
+
+import logging
+from collections.abc import Iterator, Sequence
+
+import torch
+from sqlalchemy import select
+from torch import Tensor, nn
+
+from ..errors import HarnessError, Unusable
+from ..progress import progress
+from ..quality import SET_METRICS, Dino, Lpips
+from ..store import schema
+from ..store.ledger import Trial
+from .bench import Bench, Images
+from .jobs import Measure
+
+log = logging.getLogger(__name__)
+
+
+class Measuring:
+    def __init__(self, bench: Bench, clean: int) -> None:
+        self.bench = bench
+        self.ledger = bench.ledger
+        self._clean = clean
+        self._features: dict[tuple[type[nn.Module], int], dict[int, Tensor]] = {}
+        self._missing: dict[str, str] = {}
+
+    def measure(self, metrics: Sequence[str], trial: Trial) -> None:
+        """Store each metric's values, or the reason why there are none."""
+        ((notes,),) = self.ledger.rows(
+            select(schema.trials.c.set_metrics).where(schema.trials.c.id == trial.id)
+        )
+        notes = notes or {}
+        for metric in metrics:
+            if metric not in self._missing:
+                try:
+                    if metric in SET_METRICS:
+                        notes[metric] = self._of_set(metric, trial, notes.get(metric, {}))
+                    else:
+                        self._of_images(metric, trial)
+                        notes.pop(metric, None)
+                    continue
+                except Unusable as error:
+                    log.warning("%s is missing, since its weights cannot be had. %s", metric, error)
+                    self._missing[metric] = str(error)
+            notes[metric] = {"note": "missing: its weights cannot be had"}
+        self.ledger.amend(schema.trials, {trial.id: {"set_metrics": notes}})
+        self._features = {key: value for key, value in self._features.items() if key[1] == self._clean}
+
+    def _of_images(self, metric: str, trial: Trial) -> None:
+        waiting = self.ledger.images(trial.method, None, schema.examples.c[metric].is_(None))
+        if not self.bench.count(waiting):
+            return
+        if metric == "lpips":
+            values = dict(self._run(Measure(Lpips, paired=True), waiting))
+        else:
+            made, clean = self._features_of(Dino, trial.method), self._features_of(Dino, self._clean)
+            values = {
+                sample: 1 - torch.cosine_similarity(made[sample], clean[sample], dim=0) for sample in made
+            }
+        changes = {
+            waiting[sample][0]: {metric: max(float(values[sample]), 0)}
+            for sample in values
+            if sample in waiting
+        }
+        self.ledger.amend(schema.examples, changes)
+
+    def _of_set(self, metric: str, trial: Trial, stored: dict[str, object]) -> dict[str, object]:
+        network, distance, fewest = SET_METRICS[metric]
+        count = self.bench.count(self.ledger.images(trial.method))
+        if count < fewest:
+            return {"images": count, "note": f"withheld: needs {fewest} images, has {count}"}
+        if stored.get("images") == count and "value" in stored:
+            return stored
+        made, clean = self._features_of(network, trial.method), self._features_of(network, self._clean)
+        pairs = [torch.stack([features[sample] for sample in made]) for features in (made, clean)]
+        return {"images": count, "value": distance(*pairs)}
+
+    def _features_of(self, network: type[nn.Module], method: int) -> dict[int, Tensor]:
+        if (network, method) not in self._features:
+            self._features[network, method] = dict(self._run(Measure(network), self.ledger.images(method)))
+        return self._features[network, method]
+
+    def _run(self, job: Measure, images: Images) -> Iterator[tuple[int, Tensor]]:
+        by_sample = {sample: (sample, image) for sample, (_, image) in images.items()}
+        with progress(f"Measuring with {job.network.__name__}", self.bench.count(images)) as advance:
+            for chunk in self.bench.run(job, self.bench.pictures(by_sample, with_clean=job.paired), advance):
+                for picture, result in chunk:
+                    if "error" in result:
+                        raise HarnessError(
+                            f"{job.network.__name__} cannot measure {picture.id}. {result['error']}"
+                        )
+                    yield picture.row, result["value"]

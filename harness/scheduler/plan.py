@@ -1,0 +1,222 @@
+"""Crossing attacks × settings × surrogates × defenses × victims. Nothing is loaded or written here."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from .. import registry
+from ..data.selection import Selection, select
+from ..errors import HarnessError, Unusable
+from ..models.hardware import Hardware
+from ..models.weights import Checkpoint
+from ..registry import Attack, Victim
+from .request import Request
+from .settings import Configurator, Setting
+
+log = logging.getLogger(__name__)
+
+MOST_CELLS = 100_000
+
+
+@dataclass(frozen=True, eq=False)
+class Method:
+    """One way of making an image from each sample."""
+
+    attack: Setting
+    surrogate: tuple[Setting, ...]
+    control: "Method | None" = None
+
+    @property
+    def spec(self) -> Attack:
+        assert isinstance(self.attack.component, Attack)
+        return self.attack.component
+
+    @property
+    def surrogate_name(self) -> str | None:
+        return "+".join(member.name for member in self.surrogate) or None
+
+    @property
+    def label(self) -> str:
+        return self.attack.name + (f" on {self.surrogate_name}" if self.surrogate else "")
+
+
+@dataclass(frozen=True, eq=False)
+class Imported:
+    """Images made by other code, as `harness import` stored them."""
+
+    name: str
+    surrogate: str | None
+    images: Mapping[str, str]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, imported"
+
+
+@dataclass(frozen=True)
+class Plan:
+    request: Request
+    """With every default spelled out."""
+    hardware: Hardware
+    selection: Selection
+    methods: list[Method]
+    imported: list[Imported]
+    victims: list[Setting]
+    optional: frozenset[str]
+    """The victims that came through a group, and are skipped if they cannot take part."""
+    defenses: list[Setting | None]
+
+    @cached_property
+    def models(self) -> list[Setting]:
+        """Every victim and surrogate, once."""
+        members = [member for method in self.methods for member in method.surrogate]
+        return list(dict.fromkeys([*self.victims, *members]))
+
+    @property
+    def downloads(self) -> list[Checkpoint]:
+        settings = [*self.models, *(method.attack for method in self.methods), *filter(None, self.defenses)]
+        needed = {each.fingerprint: each for setting in settings for each in setting.all_checkpoints()}
+        return [checkpoint for checkpoint in needed.values() if checkpoint.download_bytes]
+
+
+def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> Plan:
+    """`imports` holds what has been imported, by name and by the source of its dataset."""
+    registry.load_plugins(request.plugin)
+    hardware = Hardware.choose(request.device, request.precision, request.batch_size)
+    preset = request.preset or ("paper" if hardware.device.type == "cuda" else "small")
+    planner = _Planner(request, Configurator(request.set, preset))
+    imported_names = {name for name, _ in imports} - registry.everything("attack").keys()
+    methods = planner.methods(
+        [name for name in request.attack if name not in imported_names], [*imported_names]
+    )
+    defenses = planner.defenses()
+    victims, optional = planner.victims()
+    planner.configurator.check_all_used()
+    if len(methods) * len(victims) * len(defenses) > MOST_CELLS:
+        raise HarnessError(f"This grid has more than {MOST_CELLS:,} cells, the limit for one run. Split it.")
+    selection = select(
+        request.dataset,
+        offset=request.offset,
+        limit=request.limit,
+        size=request.size,
+        crop=request.crop,
+        target_seed=request.seed if request.targeted else None,
+    )
+    imported = []
+    for name in (name for name in request.attack if name in imported_names):
+        if (name, selection.source) not in imports:
+            source = next(source for other, source in imports if other == name)
+            raise HarnessError(f"{name} was imported for another dataset. Run it with --dataset {source}.")
+        imported.append(imports[name, selection.source])
+    spelled: dict[str, Any] = {
+        "victims": list(dict.fromkeys(victim.name for victim in victims)),
+        "dataset": selection.source,
+        "preset": preset,
+        "precision": hardware.precision,
+        "device": str(hardware.device),
+        "batch_size": hardware.batch_size,
+        "plugin": [Path(path).expanduser().resolve() for path in request.plugin],
+        "set": planner.configurator.spelled,
+    }
+    return Plan(
+        request.model_copy(update=spelled),
+        hardware,
+        selection,
+        methods,
+        imported,
+        victims,
+        optional,
+        defenses,
+    )
+
+
+class _Planner:
+    def __init__(self, request: Request, configurator: Configurator) -> None:
+        self.request = request
+        self.configurator = configurator
+        self._models: dict[str, list[Setting]] = {}
+
+    def methods(self, names: list[str], imported: list[str]) -> list[Method]:
+        """Controls first, then grouped by surrogate and prior, so that each loads as seldom as possible."""
+        distinct: dict[tuple[str, tuple[Setting, ...]], Method] = {}
+
+        def add(setting: Setting, surrogate: tuple[Setting, ...], control: Method | None = None) -> Method:
+            method = Method(setting, surrogate, control)
+            method = method if method.spec.uses_surrogate else replace(method, surrogate=())
+            return distinct.setdefault((setting.key, method.surrogate), method)
+
+        goal = "targeted" if self.request.targeted else "untargeted"
+        for attack in [registry.find("attack", name, also=imported) for name in names]:
+            assert isinstance(attack, Attack)
+            if goal not in attack.goals:
+                raise HarnessError(
+                    f"{attack.name} cannot run {goal}. It supports: {', '.join(attack.goals)}."
+                )
+            for setting, surrogate in product(self.configurator.settings(attack), self._surrogates(attack)):
+                control = None
+                if attack.control:
+                    control = add(self.configurator.control(attack.control, setting), surrogate)
+                add(setting, surrogate, control)
+        return sorted(
+            distinct.values(), key=lambda each: (each.surrogate_name or "", each.attack.row["prior"] or "")
+        )
+
+    def _surrogates(self, attack: Attack) -> Iterator[tuple[Setting, ...]]:
+        if not attack.uses_surrogate:
+            yield ()
+            return
+        for ensemble in self.request.surrogate:
+            yield from product(*(self._model(name.strip()) for name in sorted(ensemble.split("+"))))
+
+    def defenses(self) -> list[Setting | None]:
+        settings: list[Setting | None] = []
+        for name in self.request.defenses:
+            settings += (
+                [None]
+                if name == "none"
+                else self.configurator.settings(registry.find("defense", name, ["none"]))
+            )
+        return settings
+
+    def victims(self) -> tuple[list[Setting], frozenset[str]]:
+        groups = registry.groups()
+        everyone = [
+            each
+            for each in registry.everything("victim").values()
+            if isinstance(each, Victim) and not each.member
+        ]
+        groups["all"] = [each for each in everyone if not each.large or self.configurator.preset != "small"]
+        if "all" in self.request.victims and (left_out := len(everyone) - len(groups["all"])):
+            log.info(
+                "The small preset leaves %d larger victims out of `all`. Name them, or use --preset paper.",
+                left_out,
+            )
+        named = [name for name in self.request.victims if name not in groups]
+        for name in named:
+            self._model(name)
+        settings: list[Setting] = []
+        for entry in self.request.victims:
+            for name in [each.name for each in groups[entry]] if entry in groups else [entry]:
+                try:
+                    settings += self._model(name)
+                except Unusable as error:
+                    log.warning("Skipped: %s", error)
+        if not settings:
+            raise HarnessError("None of the victims can be had.")
+        return list(dict.fromkeys(settings)), frozenset(setting.name for setting in settings).difference(
+            named
+        )
+
+    def _model(self, name: str) -> list[Setting]:
+        if name not in self._models:
+            victim = registry.find("victim", name, also=["all", *registry.groups()])
+            try:
+                self._models[name] = self.configurator.settings(victim)
+            except Unusable as error:
+                option = next(each.name for each in victim.parameters.values() if each.weights)
+                raise Unusable(f"{name}: {error} A local copy goes in --set {option}=PATH.") from error
+        return self._models[name]

@@ -1,0 +1,67 @@
+"""`--dry-run`: what a plan asks for, and how much of it is stored. Nothing is written."""
+
+from itertools import product
+
+import pandas as pd
+from sqlalchemy import Table
+
+from ..analysis.formats import aligned
+from ..analysis.labels import with_settings
+from ..analysis.sheets import ABSENT
+from ..data.images import decode
+from ..data.selection import check_each
+from ..store import schema
+from ..store.ledger import Ledger
+from ..store.packing import Outcome
+from .plan import Imported, Method, Plan
+from .records import Record, Records
+
+
+def preview(plan: Plan, records: Records, ledger: Ledger | None) -> pd.DataFrame:
+    """One row per attack setting and surrogate."""
+
+    def stored(table: Table, *rows: Record) -> list[int]:
+        return list(ledger.find(table, [row["key"] for row in rows]).values()) if ledger else []
+
+    samples = plan.selection.samples
+    known = ledger.find(schema.samples, [sample.key for sample in samples]) if ledger else {}
+    check_each(
+        lambda sample: decode(sample.path).size, [sample for sample in samples if sample.key not in known]
+    )
+    ids = set(known.values())
+    victims = stored(schema.victims, *map(records.victim, plan.victims))
+    judges = list(product(victims, stored(schema.defenses, *map(records.defense, plan.defenses))))
+    sources: list[Method | Imported] = [*plan.methods, *plan.imported]
+    rows = []
+    for record in map(records.method, sources):
+        images = predictions = 0
+        for method in stored(schema.methods, record):
+            assert ledger is not None
+            images = len(ids & ledger.images(method).keys())
+            for judge in judges:
+                outcomes = ledger.outcomes(method, *judge)
+                predictions += sum(outcomes.get(sample, 0) & Outcome.JUDGED for sample in ids)
+        rows.append(
+            {
+                "attack": record["name"],
+                "params": record["params"],
+                "surrogate": record["surrogate"],
+                "images": len(samples),
+                "images_stored": images,
+                "predictions": len(samples) * len(plan.victims) * len(plan.defenses),
+                "predictions_stored": predictions,
+            }
+        )
+    return pd.DataFrame(rows)
+
+
+def plan_text(table: pd.DataFrame) -> str:
+    rows = [
+        [
+            ABSENT if pd.isna(row["surrogate"]) else row["surrogate"],
+            *(f"{row[f'{kind}_stored']} of {row[kind]}" for kind in ("images", "predictions")),
+            with_settings(row["attack"], row["params"]),
+        ]
+        for row in table.to_dict("records")
+    ]
+    return "\n".join(aligned([["surrogate", "images stored", "predictions stored", "attack"], *rows], 4))

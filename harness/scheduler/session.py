@@ -1,0 +1,156 @@
+"""A run from its request to its table."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from rich.filesize import decimal
+from sqlalchemy import select
+
+from ..analysis.provenance import failures
+from ..analysis.rates import cell_table
+from ..analysis.results import Results
+from ..errors import HarnessError, WorkFailed, some
+from ..store import schema
+from ..store.ledger import Ledger
+from ..store.workspace import NoResults, Workspace
+from .bench import Bench
+from .executor import InProcess
+from .loader import Loader
+from .measuring import Measuring
+from .plan import Imported, Plan, make_plan
+from .preview import preview
+from .records import Records
+from .request import Request, read_requests
+from .stages import Stages
+
+log = logging.getLogger(__name__)
+
+ASK_ABOVE_BYTES = 5 * 10**9
+
+
+def run(
+    attack: str | Sequence[str] | None = None,
+    victims: str | Sequence[str] | None = None,
+    *,
+    workspace: str | Path | None = None,
+    config: str | Path | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> pd.DataFrame:
+    """Do what `harness run` does, with its options as keywords, and return one row per cell.
+
+    `set` takes a mapping such as `{"pgd.epsilon": [4 / 255, 8 / 255]}`, in which a list is a sweep.
+    Bad input raises HarnessError. If images failed, WorkFailed is raised once the rest is done.
+    """
+    requests = read_requests(
+        Path(config) if config else None, {"attack": attack, "victims": victims, **options}
+    )
+    if dry_run:
+        return dry(requests, workspace)
+    results = execute(requests, workspace)
+    raise_failures(results)
+    return cell_table(results)
+
+
+def dry(requests: Sequence[Request], workspace: str | Path | None) -> pd.DataFrame:
+    ledger = _existing(workspace)
+    tables = []
+    for plan in _plans(requests, ledger):
+        _announce(plan)
+        tables.append(
+            preview(plan, Records(plan, Loader(plan.hardware, plan.selection.classes).state), ledger)
+        )
+    return pd.concat(tables, ignore_index=True)
+
+
+def execute(
+    requests: Sequence[Request],
+    workspace: str | Path | None,
+    confirm: Callable[[str], bool] = lambda question: True,
+) -> Results:
+    """Every request is checked before the first one starts."""
+    plans = _plans(requests, _existing(workspace))
+    ledger = Ledger(Workspace(workspace, create=True))
+    runs = []
+    for plan in plans:
+        size = _announce(plan)
+        if size > ASK_ABOVE_BYTES and not confirm(f"Download {decimal(size)}?"):
+            raise HarnessError("Nothing was downloaded. Name fewer victims, or use --preset small.")
+        runs.append(_execute(plan, ledger))
+    return Results.load(ledger.workspace, runs)
+
+
+def raise_failures(results: Results) -> None:
+    table = cell_table(results)
+    if table["failed"].any():
+        causes = failures(results).groupby(["stage", "error"], sort=False)["image"].agg(["first", "nunique"])
+        lines = [
+            f"{stage}: {error} ({count} images, such as {first})"
+            for (stage, error), first, count in causes.itertuples()
+        ]
+        listed = some(lines, 5, "\n  ")
+        raise WorkFailed(f"Some images failed. The next run retries them.\n  {listed}", table)
+
+
+def _existing(workspace: str | Path | None) -> Ledger | None:
+    with suppress(NoResults):
+        return Ledger(Workspace(workspace))
+    return None
+
+
+def _plans(requests: Sequence[Request], ledger: Ledger | None) -> list[Plan]:
+    rows = ledger.rows(select(schema.imports).order_by(schema.imports.c.id)) if ledger else []
+    imports = {(row.name, row.source): Imported(row.name, row.surrogate, row.images) for row in rows}
+    return [make_plan(request, imports) for request in requests]
+
+
+def _announce(plan: Plan) -> int:
+    size = sum(checkpoint.download_bytes for checkpoint in plan.downloads)
+    log.info("%s", plan.request.command)
+    log.info(
+        "%d images on %s. To download: %s.",
+        len(plan.selection.samples),
+        plan.hardware.name,
+        decimal(size) if size else "nothing",
+    )
+    return size
+
+
+def _execute(plan: Plan, ledger: Ledger) -> int:
+    loader = Loader(plan.hardware, plan.selection.classes)
+    records = Records(plan, loader.state)
+    stages = Stages(
+        plan, records, loader, Bench(plan.selection, ledger, InProcess(loader), plan.hardware.batch_size)
+    )
+    for checkpoint in plan.downloads:
+        checkpoint.fetch()
+    stages.screen_models()
+    # The command names the victims that took part, so that it works as printed.
+    command = plan.request.model_copy(
+        update={"victims": list(dict.fromkeys(v.name for v in stages.victims))}
+    ).command
+    with _recorded(ledger, command, records.provenance()) as run_id:
+        stages.open_cells(run_id)
+        try:
+            stages.generate(run_id)
+            stages.defend()
+            stages.judge()
+            measuring = Measuring(stages.bench, stages.clean)
+            for trial in stages.trials.values() if plan.request.metrics else ():
+                measuring.measure(plan.request.metrics, trial)
+        finally:
+            stages.pack()
+    return run_id
+
+
+@contextmanager
+def _recorded(ledger: Ledger, command: str, provenance: dict[str, Any]) -> Iterator[int]:
+    row = {"started": datetime.now(UTC), "status": "unfinished", "command": command, "provenance": provenance}
+    (run_id,) = ledger.add(schema.runs, [row])
+    yield run_id
+    ledger.amend(schema.runs, {run_id: {"status": "finished", "finished": datetime.now(UTC)}})

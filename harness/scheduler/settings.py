@@ -1,0 +1,169 @@
+"""A component with a value for every parameter, and the key that those values give it."""
+
+import json
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import product
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from .. import registry
+from ..errors import HarnessError, Unusable, unknown
+from ..keys import VERSIONS, digest, digest_file
+from ..models.weights import Checkpoint, locate
+from ..registry import Attack, Component
+
+MOST_SETTINGS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Setting:
+    component: Component
+    values: Mapping[str, Any]
+    checkpoints: Mapping[str, Checkpoint]
+    priors: Mapping[str, "Setting"]
+    defaults: Mapping[str, Any]
+
+    @property
+    def name(self) -> str:
+        return self.component.name
+
+    @cached_property
+    def params(self) -> dict[str, Any]:
+        return {name: self.component.parameters[name].to_json(value) for name, value in self.values.items()}
+
+    @cached_property
+    def weights(self) -> dict[str, str]:
+        """The fingerprint of every file that a parameter names."""
+        files = {
+            name: value for name, value in self.values.items() if isinstance(value, Path) and value.is_file()
+        }
+        return (
+            {name: digest_file(path) for name, path in files.items()}
+            | {name: checkpoint.fingerprint for name, checkpoint in self.checkpoints.items()}
+            | {name: " ".join(prior.weights.values()) or prior.key for name, prior in self.priors.items()}
+        )
+
+    @cached_property
+    def code(self) -> str:
+        return self.component.code.digest or f"unsaved-{uuid.uuid4().hex}"
+
+    @cached_property
+    def key(self) -> str:
+        # A file counts by its content, wherever it is kept.
+        diffusion = VERSIONS["diffusion"] if self.priors else None
+        return digest(
+            self.name, self.component.function.__name__, self.code, self.params | self.weights, diffusion
+        )
+
+    @property
+    def row(self) -> dict[str, Any]:
+        """Its columns in the store."""
+        priors = "+".join(self.values[name] for name in self.priors) or None
+        return {
+            "name": self.name,
+            "params": self.params,
+            "weights": self.weights,
+            "prior": priors,
+            "code": self.code,
+        }
+
+    @property
+    def changed(self) -> dict[str, Any]:
+        return {
+            name: self.params[name] for name, value in self.values.items() if value != self.defaults.get(name)
+        }
+
+    def all_checkpoints(self) -> list[Checkpoint]:
+        return [
+            *self.checkpoints.values(),
+            *(each for p in self.priors.values() for each in p.all_checkpoints()),
+        ]
+
+
+class Configurator:
+    """Fills in parameters from `--set`, the preset and the defaults, in that order."""
+
+    def __init__(self, sweeps: Mapping[str, list[Any]], preset: str, with_priors: bool = True) -> None:
+        self.preset = preset
+        self._with_priors = with_priors
+        self.given: dict[str, dict[str, list[Any]]] = {}
+        for key, values in sweeps.items():
+            name, _, parameter = key.rpartition(".")
+            if not name:
+                raise HarnessError(
+                    f"--set takes NAME.PARAM=VALUE. {key!r} lacks the name of what it belongs to."
+                )
+            self.given.setdefault(name, {})[parameter.replace("-", "_")] = values
+        self.seen: set[str] = set()
+        self.spelled: dict[str, list[Any]] = {}
+        """Every parameter's values, as `--set` would give them."""
+        self._locate = cache(locate)
+
+    def settings(self, component: Component) -> list[Setting]:
+        """One setting for each combination of the swept values."""
+        self.seen.add(component.name)
+        given = self.given.get(component.name, {})
+        for name in given.keys() - component.parameters.keys():
+            raise unknown(f"parameter of {component.name}", name, component.parameters)
+        choices = {name: [value] for name, value in component.defaults_under(self.preset).items()} | given
+        for name in component.parameters.keys() - choices.keys():
+            raise HarnessError(f"{component.name} needs --set {component.name}.{name}=VALUE.")
+        if prod(map(len, choices.values())) > MOST_SETTINGS:
+            raise HarnessError(
+                f"The sweep of {component.name} has more than {MOST_SETTINGS:,} settings, the limit."
+            )
+        names = list(component.parameters)
+        combinations = product(*(choices[name] for name in names))
+        made = [self._setting(component, dict(zip(names, values, strict=True))) for values in combinations]
+        for name in names if component.kind != "victim" else given:
+            distinct = {json.dumps(setting.params[name]): setting.params[name] for setting in made}
+            self.spelled[f"{component.name}.{name}"] = list(distinct.values())
+        return list({setting.key: setting for setting in made}.values())
+
+    def control(self, control: Attack, attack: Setting) -> Setting:
+        shared = {name: value for name, value in attack.values.items() if name in control.parameters}
+        return self._setting(control, control.defaults_under(self.preset) | shared)
+
+    def check_all_used(self) -> None:
+        for name in self.given.keys() - self.seen:
+            raise unknown("--set name, for this run,", name, self.seen)
+
+    def _setting(self, component: Component, raw: Mapping[str, Any]) -> Setting:
+        values, checkpoints, priors = {}, {}, {}
+        for name, parameter in component.parameters.items():
+            names_a_place = parameter.weights or parameter.is_prior
+            given = str(raw[name]) if names_a_place and isinstance(raw[name], Path) else raw[name]
+            values[name] = value = parameter.validate(given)
+            if parameter.weights:
+                checkpoints[name] = self._locate(value, parameter.weights)
+            elif parameter.is_prior and self._with_priors:
+                priors[name] = self._prior(value, parameter.name)
+        if isinstance(component, Attack) and "epsilon" in values:
+            _check_budget(component, values["epsilon"])
+        return Setting(component, values, checkpoints, priors, component.defaults_under(self.preset))
+
+    def _prior(self, name: str, option: str) -> Setting:
+        is_place = name not in registry.everything("prior") and ("/" in name or Path(name).exists())
+        component = registry.find(
+            "prior", f"diffusers:{name}" if is_place and not name.startswith("diffusers:") else name
+        )
+        try:
+            return self._setting(component, component.defaults_under(self.preset))
+        except Unusable as error:
+            raise HarnessError(
+                f"The prior {name} cannot be had. {error} Give a local copy with --set {option}=FOLDER, "
+                "or use the small prior with --preset small."
+            ) from error
+
+
+def _check_budget(attack: Attack, epsilon: object) -> None:
+    if not isinstance(epsilon, int | float) or epsilon < 0:
+        raise HarnessError(f"{attack.name}.epsilon is a budget, so it must be a number ≥ 0, not {epsilon!r}.")
+    if attack.norm == "linf" and epsilon > 1:
+        raise HarnessError(
+            f"{attack.name}.epsilon is {epsilon:g}, but pixels lie in [0, 1]. Did you mean {epsilon:g}/255?"
+        )

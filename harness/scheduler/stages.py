@@ -1,0 +1,208 @@
+"""The stages of a run. Each asks the store what is missing, computes that, and commits it chunk by chunk."""
+
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, product
+
+from sqlalchemy import select
+
+from ..data.images import from_png
+from ..errors import HarnessError, Unusable
+from ..progress import progress
+from ..store import schema
+from ..store.ledger import Cell, Trial
+from ..store.packing import pack_ids
+from .accuracy import check_accuracy
+from .bench import Bench, Images
+from .jobs import Adopt, Defend, Generate, Judge, Picture
+from .loader import Loader
+from .plan import Imported, Method, Plan
+from .records import Records
+from .settings import Setting
+
+log = logging.getLogger(__name__)
+
+_SCREENED_IMAGES = 100
+_SECONDS_BETWEEN_PACKS = 5
+
+
+@dataclass
+class Stages:
+    plan: Plan
+    records: Records
+    loader: Loader
+    bench: Bench
+
+    def __post_init__(self) -> None:
+        self.ledger = self.bench.ledger
+        self.clean = self.bench.admit(self.records.clean())
+        (self.undefended,) = self.ledger.add(schema.defenses, [self.records.defense(None)])
+        self.victims: dict[Setting, int] = {}
+        self.defenses: dict[Setting | None, int] = {}
+        self.trials: dict[Method | Imported, Trial] = {}
+        self.cells: list[Cell] = []
+        self._packed_at = time.monotonic()
+
+    def screen_models(self) -> None:
+        """Before any attack runs, see that each model loads, knows the classes and beats chance."""
+        surrogates = {member for method in self.plan.methods for member in method.surrogate}
+        for model in self.plan.models:
+            try:
+                victim = self._screen(model)
+            except Unusable as error:
+                if model in surrogates:
+                    raise HarnessError(f"{error} Choose another --surrogate.") from error
+                if model.name not in self.plan.optional:
+                    raise
+                log.warning("Skipped: %s", error)
+                continue
+            if model in self.plan.victims:
+                self.victims[model] = victim
+        if not self.victims:
+            raise HarnessError("None of the victims can take part.")
+
+    def _screen(self, model: Setting) -> int:
+        record = self.records.victim(model)
+        known = self.ledger.rows(
+            select(schema.victims.c.classes).where(schema.victims.c.key == record["key"])
+        )
+        classes = known[0].classes if known else self.loader.victim(model).classes or []
+        for sample in self.bench.samples.values():
+            if (highest := max(sample.label, sample.target or 0)) >= len(classes):
+                raise Unusable(
+                    f"{model.name}: It has {len(classes)} classes, but {sample.id} needs class {highest}, "
+                    "counted from 0."
+                )
+        (victim,) = self.ledger.add(schema.victims, [{**record, "classes": classes}])
+        first = dict(islice(self.bench.samples.items(), _SCREENED_IMAGES))
+        waiting = self._unjudged(self.clean, victim, self.undefended)
+        if waiting := {number: waiting[number] for number in first if number in waiting}:
+            with progress(f"Checking {model.name}", len(waiting)) as advance:
+                self._judge(model, victim, self.undefended, waiting, advance)
+        answers = self.ledger.rows(
+            select(schema.examples.c.sample_id, schema.predictions.c.answer)
+            .join(schema.predictions, schema.predicted_by(victim, self.undefended))
+            .where(schema.examples.c.method_id == self.clean, schema.examples.c.sample_id.in_(first))
+            .where(schema.predictions.c.error.is_(None))
+        )
+        if answers and not self.plan.request.allow_low_accuracy:
+            labels = [first[row.sample_id].label for row in answers]
+            check_accuracy(model.name, [row.answer for row in answers], labels, len(classes))
+        return victim
+
+    def open_cells(self, run: int) -> None:
+        ledger, plan = self.ledger, self.plan
+        packed = pack_ids(list(self.bench.samples))
+        (selection,) = ledger.add(schema.selections, [{**self.records.selection(), "samples": packed}])
+        defenses = ledger.add(schema.defenses, [self.records.defense(defense) for defense in plan.defenses])
+        self.defenses = dict(zip(plan.defenses, defenses, strict=True))
+        sources: list[Method | Imported] = [*plan.methods, *plan.imported]
+        methods = ledger.add(schema.methods, [self.records.method(source) for source in sources])
+        rows = [{"method_id": method, "selection_id": selection} for method in methods]
+        self.trials = dict(zip(sources, map(Trial, ledger.add(schema.trials, rows), methods), strict=True))
+        controlled = [(method, method.control) for method in plan.methods if method.control]
+        ledger.amend(
+            schema.trials, {self.trials[a].id: {"control_id": self.trials[b].id} for a, b in controlled}
+        )
+        grid = list(product(self.trials.values(), self.victims.values(), defenses))
+        rows = [
+            {"trial_id": trial.id, "victim_id": victim, "defense_id": defense}
+            for trial, victim, defense in grid
+        ]
+        self.cells = [
+            Cell(cell, *parts) for cell, parts in zip(ledger.add(schema.cells, rows), grid, strict=True)
+        ]
+        self.pack()
+        ledger.record(schema.requests, [{"cell_id": cell.id, "run_id": run} for cell in self.cells])
+
+    def generate(self, run: int) -> None:
+        for source, trial in self.trials.items():
+            done = self.ledger.images(trial.method)
+            waiting = {n: (n, self.bench.clean_images[n]) for n in self.bench.samples if n not in done}
+            if not waiting:
+                continue
+            with progress(source.label, len(waiting)) as advance:
+                if isinstance(source, Imported):
+                    chunks = self.bench.run(Adopt(), self._imported(source, waiting), advance)
+                else:
+                    job = Generate(source, self.plan.request.seed)
+                    chunks = self.bench.run(
+                        job, self.bench.pictures(waiting), advance, source.spec.batch_size
+                    )
+                for chunk in chunks:
+                    owner = {"method_id": trial.method, "run_id": run}
+                    self.ledger.record(
+                        schema.examples, [{**owner, "sample_id": p.row, **row} for p, row in chunk]
+                    )
+
+    def _imported(self, source: Imported, waiting: Images) -> Iterator[Picture]:
+        for picture in self.bench.pictures(waiting):
+            if picture.id not in source.images:
+                yield picture._replace(png=b"")
+                continue
+            png = self.bench.workspace.read_image(source.images[picture.id])
+            height, width, _ = from_png(png).shape
+            clean = self.plan.selection.clean_png(self.bench.samples[picture.row], (width, height))
+            yield picture._replace(png=png, clean_png=clean)
+
+    def defend(self) -> None:
+        """A defended image is stored once, for all victims."""
+        for setting, defense in self.defenses.items():
+            if setting is None:
+                continue
+            if total := sum(self.bench.count(self._undefended(method, defense)) for method in self._methods):
+                with progress(f"Defending with {setting.name}", total) as advance:
+                    for method in self._methods:
+                        pictures = self.bench.pictures(self._undefended(method, defense))
+                        for chunk in self.bench.run(
+                            Defend(setting, self.plan.request.seed), pictures, advance
+                        ):
+                            rows = [{"example_id": p.row, "defense_id": defense, **row} for p, row in chunk]
+                            self.ledger.record(schema.defended, rows)
+
+    def judge(self) -> None:
+        # The last victims screened are the likeliest to be loaded still.
+        for setting, victim in reversed(self.victims.items()):
+            pairs = list(product(self.defenses.values(), self._methods))
+            if total := sum(
+                self.bench.count(self._unjudged(method, victim, defense)) for defense, method in pairs
+            ):
+                with progress(f"Judging with {setting.name}", total) as advance:
+                    for defense, method in pairs:
+                        self._judge(
+                            setting, victim, defense, self._unjudged(method, victim, defense), advance
+                        )
+
+    def _judge(
+        self, model: Setting, victim: int, defense: int, images: Images, advance: Callable[[int], None]
+    ) -> None:
+        for chunk in self.bench.run(Judge(model), self.bench.pictures(images), advance):
+            judge = {"victim_id": victim, "defense_id": defense}
+            self.ledger.record(
+                schema.predictions, [{"example_id": p.row, **judge, **row} for p, row in chunk]
+            )
+            # Often enough for a leaderboard to follow, seldom enough to cost a large grid little.
+            if time.monotonic() > self._packed_at + _SECONDS_BETWEEN_PACKS:
+                self.pack([cell for cell in self.cells if cell.victim == victim])
+
+    def pack(self, cells: Sequence[Cell] | None = None) -> None:
+        """Bring the copies that reports read up to date."""
+        started = time.monotonic()
+        self.ledger.pack(self.cells if cells is None else cells, self.clean, list(self.bench.samples))
+        self._packed_at = time.monotonic() + 50 * (time.monotonic() - started)
+
+    @property
+    def _methods(self) -> list[int]:
+        return [self.clean, *(trial.method for trial in self.trials.values())]
+
+    def _undefended(self, method: int, defense: int) -> Images:
+        done = self.ledger.images(method, defense)
+        return {sample: image for sample, image in self.ledger.images(method).items() if sample not in done}
+
+    def _unjudged(self, method: int, victim: int, defense: int) -> Images:
+        judged = select(schema.predictions).where(
+            schema.predicted_by(victim, defense), schema.predictions.c.error.is_(None)
+        )
+        return self.ledger.images(method, None if defense == self.undefended else defense, ~judged.exists())
