@@ -1,0 +1,1 @@
+"""The Streamlit pages. They read through `harness.analysis`, and never import torch."""

@@ -1,0 +1,5 @@
+"""The script that Streamlit runs. Being a script, it cannot use relative imports."""
+
+from harness.leaderboard.site import show
+
+show()

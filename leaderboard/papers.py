@@ -1,0 +1,21 @@
+"""The papers' own figures, kept apart from everything measured."""
+
+import streamlit as st
+
+from harness.analysis.published import published_tables
+
+from .widgets import choose, download, table
+
+
+def show() -> None:
+    st.title("Reported in the papers")
+    st.warning(
+        "These figures are as their authors report them. They were not measured here, and cannot be compared "
+        "with the other pages: the images and checkpoints differ, and their rates appear to include images "
+        "that were wrong before any attack."
+    )
+    tables = {f"{each.paper}, {each.title}": each for each in published_tables()}
+    chosen = tables[choose("Table", list(tables), "table")]
+    st.text(chosen.note)
+    table(chosen.figures, {name: name for name in chosen.figures.columns})
+    download(chosen.figures, "reported-by-the-authors")
