@@ -1,0 +1,184 @@
+"""A small world with known answers: photos of red, green and blue things, and models that tell them apart."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from harness import registry
+from harness.cli import main
+from harness.registry import components
+
+HERE = Path(__file__).parent
+TOYS = HERE / "toys.py"
+SHARED = HERE.parent.parent / "shared"
+COLOURS = ("blue", "green", "red")
+
+
+def photo(label, seed=0, size=32):
+    """Grey noise, with 12 levels more in the channel of its class."""
+    pixels = np.random.default_rng([label, seed]).integers(100, 140, (size, size, 3))
+    pixels[..., 2 - label] += 12
+    return Image.fromarray(pixels.astype(np.uint8))
+
+
+def write_photos(folder, per_class=4):
+    for label, colour in enumerate(COLOURS):
+        (folder / colour).mkdir(parents=True)
+        for number in range(per_class):
+            photo(label, number).save(folder / colour / f"{colour}{number}.png")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_photos(tmp_path_factory.mktemp("data") / "colours")
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch, request):
+    """Each test has a folder and a registry of its own, and no network unless it is marked `weights`."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HARNESS_WORKSPACE", raising=False)
+    registry.load_plugins()
+    monkeypatch.setattr(components, "_table", dict(components._table))
+    if not request.node.get_closest_marker("weights"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "no-models"))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "no-models"))
+
+
+@pytest.fixture
+def run(photos):
+    """`harness.run` on the toy world."""
+    import harness
+
+    def run(attack="fgsm", victims="linear", plugin=(), **options):
+        usual = {"surrogate": "linear", "dataset": photos, "size": 32, "precision": "fp32", "device": "cpu"}
+        return harness.run(attack, victims, plugin=[TOYS, *plugin], **usual | options)
+
+    return run
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    def write(source, name="mine.py"):
+        (tmp_path / name).write_text("import harness, torch\n" + source)
+        return tmp_path / name
+
+    return write
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """The command line, in this process."""
+
+    def cli(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["harness", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return Finished(exit.value.code, *capsys.readouterr())
+
+    return cli
+
+
+@pytest.fixture
+def toy_options(photos):
+    return ["--plugin", TOYS, "--surrogate", "linear", "--dataset", photos, "--size", "32", "--device", "cpu"]
+
+
+def launch(*arguments, **options):
+    """The installed command, in a process of its own."""
+    command = [Path(sys.executable).with_name("harness"), *map(str, arguments)]
+    return subprocess.Popen(command, text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
+
+
+def needs(program, path):
+    """CI installs every program, so there a missing one is a failure."""
+    return pytest.mark.skipif(not path and not os.environ.get("CI"), reason=f"{program} is not installed")
+
+
+@pytest.fixture(scope="session")
+def tiny_ddpm(tmp_path_factory):
+    import torch
+    from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+    torch.manual_seed(0)
+    unet = UNet2DModel(
+        sample_size=16,
+        block_out_channels=(8, 16),
+        layers_per_block=1,
+        norm_num_groups=4,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+    )
+    folder = tmp_path_factory.mktemp("ddpm")
+    DDPMPipeline(unet, DDPMScheduler()).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_stable_diffusion(tmp_path_factory):
+    import torch
+    from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
+
+    torch.manual_seed(0)
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    tokens = ["<|startoftext|>", "<|endoftext|>", *letters, *(f"{letter}</w>" for letter in letters)]
+    tokenizer = CLIPTokenizer(
+        vocab={token: n for n, token in enumerate(tokens)}, merges=[], model_max_length=16
+    )
+    text = CLIPTextConfig(
+        vocab_size=len(tokens),
+        hidden_size=16,
+        intermediate_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        max_position_embeddings=16,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    small = {"block_out_channels": (8, 16), "layers_per_block": 1, "norm_num_groups": 4}
+    pipeline = StableDiffusionPipeline(
+        vae=AutoencoderKL(
+            down_block_types=("DownEncoderBlock2D",) * 2, up_block_types=("UpDecoderBlock2D",) * 2, **small
+        ),
+        unet=UNet2DConditionModel(
+            sample_size=16,
+            cross_attention_dim=16,
+            attention_head_dim=2,
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+            **small,
+        ),
+        text_encoder=CLIPTextModel(text),
+        tokenizer=tokenizer,
+        scheduler=PNDMScheduler(
+            beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear", steps_offset=1
+        ),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+    folder = tmp_path_factory.mktemp("stable-diffusion")
+    pipeline.save_pretrained(folder)
+    return folder

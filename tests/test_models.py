@@ -1,0 +1,200 @@
+"""The tuned path, and the real loaders on real architectures."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torch import nn
+
+import harness
+from harness import HarnessError, registry
+from harness.contract import check_contract
+from harness.errors import Unusable
+from harness.models.hardware import Hardware
+from harness.models.tuning import tune, tune_for_gradients
+from harness.models.weights import Weights, locate
+from harness.scheduler.loader import Loader
+from harness.scheduler.settings import Configurator
+
+registry.load_plugins()
+IMAGES = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
+
+
+def load(name, **values):
+    sweeps = {f"{name}.{key}": [value] for key, value in values.items()}
+    (setting,) = Configurator(sweeps, "small").settings(registry.find("victim", name))
+    return Loader(Hardware.choose("cpu", "fp32"), None).victim(setting)
+
+
+def with_statistics(module):
+    for layer in module.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            for values in (layer.running_var, layer.weight.data):
+                values.uniform_(0.5, 1.5)
+            layer.running_mean.normal_(std=0.1)
+    return module.eval()
+
+
+def gradient(model, images):
+    images = images.clone().requires_grad_()
+    return torch.autograd.grad(model(images)[:, 0].sum(), images)[0]
+
+
+def count(model, kind):
+    return sum(isinstance(layer, kind) for layer in model.modules())
+
+
+@pytest.mark.parametrize("side", [64, 63])
+@pytest.mark.parametrize("architecture", ["resnet18", "mobilenetv2_050"])
+def test_tuning_keeps_outputs_and_gradients(architecture, side):
+    torch.manual_seed(0)
+    model = harness.Classifier(with_statistics(timm.create_model(architecture)), size=side)
+    tuned = tune_for_gradients(tune(model), torch.float32, architecture)
+    assert count(tuned, nn.BatchNorm2d) == 0 < count(model, nn.BatchNorm2d)
+    assert tuned.layout == torch.channels_last
+    assert not any(weight.requires_grad for weight in tuned.parameters())
+    torch.testing.assert_close(tuned(IMAGES), model(IMAGES), atol=1e-3, rtol=1e-3)
+    assert (
+        torch.cosine_similarity(*(gradient(each, IMAGES).flatten() for each in (tuned, model)), dim=0) > 0.999
+    )
+    assert tune_for_gradients(tune(model), torch.bfloat16, architecture).dtype == torch.bfloat16
+
+
+class Awkward(nn.Module):
+    """Uses its convolution's output twice, views its features, and holds a float32 constant."""
+
+    def __init__(self):
+        super().__init__()
+        self.convolution, self.norm = nn.Conv2d(3, 4, 8, 8), nn.BatchNorm2d(4)
+        self.head = torch.randn(256, 5)
+
+    def forward(self, images):
+        features = self.convolution(images)
+        return (features + self.norm(features)).view(len(images), -1) @ self.head
+
+
+def test_a_rewrite_that_would_change_a_model_is_left_out():
+    model = harness.Classifier(with_statistics(Awkward()), size=64)
+    tuned = tune_for_gradients(tune(model), torch.bfloat16, "awkward")
+    assert (count(tuned, nn.BatchNorm2d), tuned.dtype, tuned.one_at_a_time) == (1, torch.float32, False)
+    assert tuned(IMAGES).equal(model(IMAGES))
+
+
+def test_normalisation_for_bytes_is_refused():
+    with pytest.raises(HarnessError, match="not 0–255"):
+        harness.Classifier(nn.Identity(), mean=(123.7, 116.3, 103.5))
+
+
+@pytest.mark.parametrize(
+    "victim",
+    [v for v in registry.everything("victim").values() if "model" in v.defaults],
+    ids=lambda v: v.name,
+)
+def test_each_timm_victim_names_a_published_imagenet_checkpoint(victim):
+    config = timm.models.get_pretrained_cfg(victim.defaults["model"], allow_unregistered=False)
+    assert (config.hf_hub_id, config.num_classes) == (victim.defaults["weights"], 1000)
+
+
+@pytest.mark.parametrize(
+    "model", ["mixer_s32_224", "test_vit.r160_in1k", "test_convnext.r160_in1k", "test_resnet.r160_in1k"]
+)
+def test_timm_checkpoints_load_from_a_file(model, tmp_path):
+    original = timm.create_model(model).eval()
+    for weight in original.get_classifier().parameters():
+        weight.data.normal_()
+    save_file(original.state_dict(), tmp_path / "model.safetensors")
+    config = timm.data.resolve_model_data_config(original)
+    images = torch.rand(1, *config["input_size"])
+    normalised = (images - torch.tensor(config["mean"])[:, None, None]) / torch.tensor(config["std"])[
+        :, None, None
+    ]
+    loaded = load("mixer-b16", model=model, weights=tmp_path)
+    torch.testing.assert_close(loaded(images), original(normalised), atol=1e-3, rtol=1e-3)
+    assert loaded.classes[305] == "dung beetle"
+    sweeps = {"mixer-b16.model": [model], "mixer-b16.weights": [tmp_path]}
+    assert not any(
+        finding.problem for finding in check_contract(registry.find("victim", "mixer-b16"), sweeps)
+    )
+
+
+def test_a_checkpoint_that_does_not_fit_is_never_replaced_by_random_weights(tmp_path):
+    (tmp_path / "page.pth").write_text("<html>Quota exceeded</html>")
+    torch.save({"conv1.weight": torch.zeros(64, 3, 7, 7)}, tmp_path / "partial.pth")
+    for name in ("page.pth", "partial.pth", "absent.pth"):
+        with pytest.raises(Unusable):
+            load("resnet18", weights=tmp_path / name)
+
+
+def test_transformers_checkpoints_match_their_own_processor(tmp_path):
+    from transformers import ViTConfig, ViTForImageClassification, ViTImageProcessor
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    original = ViTForImageClassification(
+        ViTConfig(image_size=32, id2label={0: "cat", 1: "dog"}, **sizes)
+    ).eval()
+    processor = ViTImageProcessor(size=32, image_mean=[0.2, 0.4, 0.6], image_std=[0.3, 0.2, 0.1])
+    for folder, model in (("whole", original), ("headless", original.vit)):
+        model.save_pretrained(tmp_path / folder)
+        processor.save_pretrained(tmp_path / folder)
+    pixels = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
+    loaded = load("hf:whole")
+    expected = original(**processor(Image.fromarray(pixels), return_tensors="pt")).logits
+    torch.testing.assert_close(loaded(torch.tensor(pixels).permute(2, 0, 1)[None] / 255), expected)
+    assert loaded.classes == ["cat", "dog"]
+    with pytest.raises(Unusable, match="not a trained classifier"):
+        load("hf:headless")
+
+
+def test_a_bare_timm_name_is_pinned_to_its_tag():
+    assert registry.find("victim", "timm:resnet50").defaults["weights"] == "timm/resnet50.a1_in1k"
+    with pytest.raises(HarnessError, match="no pretrained model"):
+        registry.find("victim", "timm:resnet5")
+
+
+def test_a_local_checkpoint_counts_by_content(tmp_path):
+    for name, content in (("a", "1"), ("b", "1"), ("c", "2")):
+        (tmp_path / name).write_text(content)
+    a, b, c = (locate(name, Weights()).fingerprint for name in "abc")
+    assert a == b != c
+
+
+@pytest.mark.weights
+def test_real_weights_give_the_counts_that_plain_timm_gives(cli, tmp_path):
+    for location in ("timm/resnet18.a1_in1k", "google/ddpm-cifar10-32"):
+        try:
+            locate(location, Weights("*.safetensors"))
+        except Unusable as error:
+            pytest.skip(str(error))
+    cells = cli(
+        *(
+            "run",
+            "--attack",
+            "trail,mi-fgsm",
+            "--surrogate",
+            "resnet18",
+            "--victims",
+            "timm:resnet18",
+            "--limit",
+            4,
+        ),
+        *("--preset", "small", "--set", "trail.adaptation_steps=2", "--format", "json"),
+    ).json
+    cli("export", "out", "--clean")
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    config = timm.data.resolve_model_data_config(model)
+    files = pd.read_csv(tmp_path / "out" / "manifest.csv")
+    pixels = (
+        np.stack([Image.open(tmp_path / "out" / file) for file in files["file"]]) / 255 - config["mean"]
+    ) / config["std"]
+    files["right"] = (
+        model(torch.tensor(pixels).float().permute(0, 3, 1, 2)).argmax(1).numpy() == files["label"]
+    )
+    right = files.pivot(index="id", columns="attack", values="right")
+    for cell in cells:
+        flipped = right["clean"] & ~right[cell["attack"]]
+        assert (cell["clean_correct"], cell["flipped"]) == (right["clean"].sum(), flipped.sum())
+        assert cell["white_box"] == (cell["attack"] != "resample")
+        assert cell["flipped"] >= 2 or cell["attack"] == "resample"
