@@ -1,5 +1,6 @@
 """Image metrics. They are computed once, on the rounded image, and stored."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -97,7 +98,8 @@ def kernel_distance(features: Tensor, clean: Tensor) -> float:
 
     size = min(len(features), 1000)
     subsets = 1 if size == len(features) else 100
-    metric = KernelInceptionDistance(feature=_AsGiven(features.shape[1]), subsets=subsets, subset_size=size)
+    with warnings.catch_warnings(action="ignore"):  # it warns that it will keep the features
+        metric = KernelInceptionDistance(_AsGiven(features.shape[1]), subsets=subsets, subset_size=size)
     metric.update(clean.double(), real=True)
     metric.update(features.double(), real=False)
     with torch.random.fork_rng(devices=[]):

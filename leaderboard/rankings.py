@@ -46,7 +46,7 @@ def attacks(everything: Comparison) -> None:
     leagues = list(_with_intervals(ranking).groupby(["surrogate", "budget", "access"], sort=False))
     for (surrogate, budget, access), league in leagues[:_MOST_LEAGUES]:
         count = league["cells"].iloc[0]
-        judges = f"{count} {access} victim{'s' * (count > 1)}"
+        judges = f"{count} {access} victim{'s' if count > 1 else ''}"
         origin = surrogate if surrogate == NO_SURROGATE else f"Surrogate {surrogate}"
         st.text(f"{origin} · {budget} · {comparison.measure} on {judges}")
         table(league, columns, rates=["rate", "white_box_rate", "gain_over_control"])

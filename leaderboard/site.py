@@ -81,8 +81,10 @@ def _filters(results: Results) -> Comparison:
         available[each.name + earlier] = each
     chosen = available[choose("Dataset", list(available), "dataset")]
     cells = chosen.results.cells
-    sizes = [chosen.images, *sorted(set(cells["size"].tolist()) - {chosen.images})]
-    images = choose("Images", sizes, "images", help="Results are compared on the dataset's first images.")
+    # "Automatic" stays the choice while a longer run fills in.
+    sizes = ["Automatic", *map(str, sorted(cells["size"].unique()))]
+    limit = choose("Images", sizes, "images", help="Results are compared on the dataset's first images.")
+    images = int(limit) if limit.isdecimal() else chosen.images
     rates: dict[str, Rate] = {
         RATE_NAMES[rate]: rate for rate in RATE_NAMES if rate != "target" or chosen.rate == rate
     }

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from harness import registry
+import harness
+from harness import WorkFailed, registry
 from harness.cli import main
 from harness.registry import components
 
@@ -41,6 +43,44 @@ def photos(tmp_path_factory):
     return write_photos(tmp_path_factory.mktemp("data") / "colours")
 
 
+HOSTILE = "=1+1 **b** a_b 5% | <img src=x id=injected> ![i](x.png) $x^$ \\input{x} #&~ é猫 \x1b[31m"
+
+
+@pytest.fixture(scope="session")
+def hostile(tmp_path_factory):
+    """A workspace whose dataset, images, settings and failures all have names that look like markup."""
+    folder = tmp_path_factory.mktemp("hostile")
+    photos = write_photos(folder / HOSTILE)
+    for path in list(photos.rglob("*.png")):
+        path.rename(path.with_name(HOSTILE + path.name))
+    (folder / "marked.py").write_text("""
+import harness
+@harness.attack("my_attack")
+def marked(batch, surrogate, *, note: str = ""):
+    assert note or not any(name.endswith("red0") for name in batch.ids), "![i](http://127.0.0.2/error.png)"
+    return batch.images.flip(1)
+""")
+    notes = [HOSTILE, "../../![i](http://127.0.0.2/note.png)", ""]
+    options = {
+        "dataset": photos,
+        "size": 32,
+        "surrogate": "linear",
+        "defenses": "none,jpeg",
+        "workspace": folder / "results",
+    }
+    with pytest.MonkeyPatch.context() as patch, suppress(WorkFailed):
+        registry.load_plugins()
+        patch.setattr(components, "_table", dict(components._table))
+        harness.run(
+            "my_attack,fgsm,noise",
+            "toys",
+            plugin=[TOYS, folder / "marked.py"],
+            set={"my_attack.note": notes},
+            **options,
+        )
+    return folder / "results"
+
+
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, request):
     """Each test has a folder and a registry of its own, and no network unless it is marked `weights`."""
@@ -58,7 +98,6 @@ def isolated(tmp_path, monkeypatch, request):
 @pytest.fixture
 def run(photos):
     """`harness.run` on the toy world."""
-    import harness
 
     def run(attack="fgsm", victims="linear", plugin=(), **options):
         usual = {"surrogate": "linear", "dataset": photos, "size": 32, "precision": "fp32", "device": "cpu"}

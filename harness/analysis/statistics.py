@@ -1,6 +1,7 @@
 """Intervals and tests. The image is the unit of sampling, since its victims' answers go together."""
 
 from functools import lru_cache
+from math import sqrt
 from statistics import NormalDist
 
 import numpy as np
@@ -11,7 +12,6 @@ Flags = NDArray[np.bool_]
 
 ALPHA = 0.05
 _RESAMPLES = 1000
-_SIGN_FLIPS = 2000
 _BLOCK = 125  # replicates at a time, to bound memory
 
 
@@ -43,7 +43,7 @@ def mean_rates(hits: Flags, eligible: Flags) -> Floats:
 
 
 def bootstrap(hits: Flags, eligible: Flags) -> tuple[Floats, Floats]:
-    """The 95% percentile interval of `mean_rates`, from resampling images."""
+    """The 95% expanded percentile interval of `mean_rates`, from resampling images."""
     rows, cells, images = hits.shape
     counts = np.stack([hits, eligible]).reshape(-1, images).T.astype(np.float32)
     replicates = []
@@ -52,11 +52,20 @@ def bootstrap(hits: Flags, eligible: Flags) -> tuple[Floats, Floats]:
         replicates.append(mean_defined(ratio(totals[:, 0], totals[:, 1])))
     means = mean_rates(hits, eligible)
     drawn = np.concatenate(replicates)
-    low, high = np.quantile(np.where(np.isnan(drawn), means, drawn), [ALPHA / 2, 1 - ALPHA / 2], axis=0)
+    tail = _expanded_tail(images)
+    low, high = np.quantile(np.where(np.isnan(drawn), means, drawn), [tail, 1 - tail], axis=0)
     # If every image did the same, resampling shows no spread. Count each as one trial instead.
     counted = eligible.any(1).sum(-1)
     flat_low, flat_high = wilson(means * counted, counted)
     return np.where(low == high, flat_low, low), np.where(low == high, flat_high, high)
+
+
+def _expanded_tail(images: int) -> float:
+    """Plain percentiles are too narrow on few images. This widens them as Student's t would."""
+    from scipy.special import stdtrit
+
+    freedom = max(images - 1, 1)
+    return NormalDist().cdf(sqrt(images / freedom) * stdtrit(freedom, ALPHA / 2))
 
 
 @lru_cache(maxsize=1)
@@ -78,13 +87,14 @@ def image_scores(hits: Flags, eligible: Flags) -> Floats:
 def paired_p_values(scores: Floats) -> Floats:
     """For every two rows, the two-sided p-value of a paired permutation test on their images' scores.
 
-    With one victim this is McNemar's exact test, up to the error of 2,000 random permutations.
+    With one victim this is McNemar's exact test, up to the error of drawing permutations at random.
     """
     rows, images = scores.shape
     generator = np.random.default_rng(0)
     columns = scores.T.astype(np.float32)
+    flips = 10_000 if images <= 200 else 2000  # on few images, p-values often fall near the threshold
     flipped = []
-    for _ in range(_SIGN_FLIPS // _BLOCK):
+    for _ in range(flips // _BLOCK):
         bits = np.unpackbits(
             generator.integers(256, size=(_BLOCK, -(-images // 8)), dtype=np.uint8), 1, images
         )
@@ -94,7 +104,7 @@ def paired_p_values(scores: Floats) -> Floats:
     slack = 1e-5 * max(np.abs(observed).max(), 1e-9)
     bars = np.abs(observed[:, None] - observed).astype(np.float32) - slack
     extreme = np.stack([(np.abs(totals - totals[row]) >= bars[row, :, None]).sum(1) for row in range(rows)])
-    return ratio(extreme + 1, _SIGN_FLIPS + 1)
+    return ratio(extreme + 1, flips + 1)
 
 
 def shared_ranks(scores: Floats) -> NDArray[np.int_]:

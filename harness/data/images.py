@@ -58,7 +58,7 @@ def _visible(names: Iterable[str]) -> list[str]:
 
 
 def image_id(name: str) -> str:
-    path = PurePosixPath(name.replace("\\", "/"))
+    path = PurePosixPath(name)
     return str(path.with_suffix("") if path.suffix.lower() in SUFFIXES else path)
 
 

@@ -99,7 +99,9 @@ def _rows(
                 f"{where}: {some(cells)!r} lacks its {layout.label if image else layout.image}."
             )
         row = Row(
-            image_id(image), _class(label, layout, where), _class(target, layout, where) if target else None
+            image_id(image.replace("\\", "/")),
+            _class(label, layout, where),
+            _class(target, layout, where) if target else None,
         )
         if rows.setdefault(row.id, row) is not row:
             raise HarnessError(f"{where}: the image {row.id!r} is listed twice.")
