@@ -13,7 +13,7 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import UTC, datetime
-from itertools import product
+from itertools import product, repeat
 from pathlib import Path
 
 import numpy as np
@@ -39,7 +39,7 @@ def fill(folder, predictions, images):
         return {"key": name, "name": name, "params": {}, "weights": {"state": name}, **more}
 
     def method(key, **more):
-        return named(key, members=[], surrogate=None, targeted=False, adaptive=False) | more
+        return named(key, members=[], surrogate=None, targeted=False, adaptive=False, from_noise=False) | more
 
     samples = ledger.add(
         schema.samples, [{"key": str(n), "name": str(n), "image": picture, "label": 0} for n in range(images)]
@@ -72,14 +72,18 @@ def fill(folder, predictions, images):
         )
     trials = map(
         Trial,
-        ledger.add(schema.trials, [{"method_id": m, "selection_id": selection} for m in methods]),
+        ledger.add(
+            schema.trials,
+            [{"method_id": m, "selection_id": selection, "baseline_id": clean} for m in methods],
+        ),
         methods,
+        repeat(clean),
     )
     grid = list(product(trials, victims, defenses))
     cells = ledger.add(
         schema.cells, [{"trial_id": t.id, "victim_id": v, "defense_id": d} for t, v, d in grid]
     )
-    ledger.pack([Cell(cell, *parts) for cell, parts in zip(cells, grid, strict=True)], clean, samples)
+    ledger.pack([Cell(cell, *parts) for cell, parts in zip(cells, grid, strict=True)], samples)
     run = {"started": datetime.now(UTC), "status": "finished", "command": "", "provenance": {"libraries": {}}}
     (run_id,) = ledger.add(schema.runs, [run])
     ledger.record(schema.requests, [{"cell_id": cell, "run_id": run_id} for cell in cells])

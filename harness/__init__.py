@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .models.weights import Weights as Weights
     from .registry import attack as attack
     from .registry import defense as defense
+    from .registry import prior as prior
     from .registry import victim as victim
     from .rng import Rng as Rng
     from .scheduler.session import run as run
@@ -30,6 +31,7 @@ _HOMES = {
     "WorkFailed": ".errors",
     "attack": ".registry",
     "defense": ".registry",
+    "prior": ".registry",
     "report": ".analysis.report",
     "run": ".scheduler.session",
     "victim": ".registry",

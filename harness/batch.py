@@ -11,7 +11,7 @@ from .rng import Rng
 @dataclass(frozen=True)
 class Batch:
     images: Tensor
-    """Float32, N×3×H×W, in [0, 1]."""
+    """Float32, N×3×H×W, in [0, 1]. An attack that generates from noise gets plain grey."""
     labels: Tensor
     """The N true classes."""
     targets: Tensor | None
@@ -22,7 +22,9 @@ class Batch:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def __getitem__(self, rows: slice) -> "Batch":
+    def __getitem__(self, rows: slice | list[int]) -> "Batch":
         """Some of the images. They keep drawing from their own generators."""
-        targets = None if self.targets is None else self.targets[rows]
-        return Batch(self.images[rows], self.labels[rows], targets, self.ids[rows], self.rng[rows])
+        chosen = list(range(len(self))[rows]) if isinstance(rows, slice) else rows
+        targets = None if self.targets is None else self.targets[chosen]
+        ids = [self.ids[row] for row in chosen]
+        return Batch(self.images[chosen], self.labels[chosen], targets, ids, self.rng[chosen])

@@ -2,27 +2,18 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
-from math import sqrt
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from .batch import Batch
-from .diffusion.prior import Decoder, Prior
-from .diffusion.step import Step
 from .errors import HarnessError, describe
-from .models.classifier import Classifier
 from .models.hardware import Hardware
-from .models.surrogate import Surrogate
-from .pixels import resize
 from .registry import Attack, Component
-from .rng import Rng
 from .rounding import check_batch, to_levels, to_levels_within
 from .scheduler.loader import Loader
 from .scheduler.settings import Configurator, Setting
-
-_IMAGES, _SIDE, _CLASSES = 3, 32, 10
+from .stand_ins import IMAGES, StandInPrior, stand_in_batch, stand_in_surrogate
 
 
 class Finding(NamedTuple):
@@ -75,12 +66,12 @@ class _Subject:
         self.component = setting.component
         self.batch = stand_in_batch(targeted)
         self.models = nn.ModuleDict({"surrogate": stand_in_surrogate(), "prior": StandInPrior()})
-        self.arguments = Loader(Hardware.choose("cpu", "fp32"), None).arguments(setting) | {
+        self.arguments: dict[str, Any] = Loader(Hardware.choose("cpu", "fp32"), None).arguments(setting) | {
             name: self.models["prior"]
             for name, parameter in self.component.parameters.items()
             if parameter.is_prior
         }
-        self.batch_size = getattr(self.component, "batch_size", None) or _IMAGES
+        self.batch_size = getattr(self.component, "batch_size", None) or IMAGES
         self._first: Tensor | None = None
         self._touched: set[str] = set()
 
@@ -117,7 +108,7 @@ class _Subject:
             raise _Broken(f"It changed {' and '.join(sorted(self._touched))}.")
 
     def _made(self, size: int) -> Tensor:
-        return torch.cat([self._call(slice(start, start + size)) for start in range(0, _IMAGES, size)])
+        return torch.cat([self._call(slice(start, start + size)) for start in range(0, IMAGES, size)])
 
     def _call(self, rows: slice) -> Tensor:
         whole, before = self.batch, _snapshot(self.models)
@@ -166,46 +157,3 @@ def _snapshot(models: nn.Module) -> list[object]:
         *layers,
         *((weight.requires_grad, weight.detach().numpy().tobytes()) for weight in models.parameters()),
     ]
-
-
-def stand_in_batch(targeted: bool = False) -> Batch:
-    """Smooth images that reach both ends of the range, labelled as the stand-in surrogate sees them."""
-    ids = [f"image-{number}" for number in range(_IMAGES)]
-    blobs = Rng(ids).fork("pixels").uniform(3, 4, 4, low=-0.3, high=1.3)
-    images = (resize(blobs, _SIDE).clamp(0, 1) * 255).round() / 255
-    labels = stand_in_surrogate()(images).argmax(1)
-    return Batch(images, labels, (labels + 1) % _CLASSES if targeted else None, ids, Rng(ids))
-
-
-def stand_in_surrogate() -> Surrogate:
-    """A small, smooth convolutional network with fixed random weights."""
-    layers = [nn.Conv2d(3, 8, 3, 2, 1), nn.SiLU(), nn.Conv2d(8, 8, 3, 2, 1), nn.SiLU(), nn.Flatten()]
-    network = _seeded(nn.Sequential(*layers, nn.Linear(8 * (_SIDE // 4) ** 2, _CLASSES)))
-    return Surrogate([Classifier(network, size=_SIDE, mean=(0.5,) * 3, std=(0.25,) * 3)]).eval()
-
-
-class StandInPrior(Prior):
-    """The exact denoiser for Gaussian pixels, plus a small convolution that attacks can adapt."""
-
-    def __init__(self, std: float = 0.5) -> None:
-        denoiser = nn.Conv2d(3, 3, 3, padding=1).requires_grad_(False)
-        for weight in denoiser.parameters():
-            weight.zero_()
-        super().__init__(denoiser, (1 - torch.linspace(1e-4, 0.02, 1000)).cumprod(0))
-        self.std = std
-        self.eval()
-
-    def encode(self, images: Tensor, size: int | None = None) -> tuple[Tensor, Decoder]:
-        return 2 * images - 1, lambda z: ((z + 1) / 2).clamp(0, 1)
-
-    def predict(self, z: Tensor, step: Step) -> Tensor:
-        noise_share = sqrt(1 - step.alpha_bar) / (step.alpha_bar * self.std**2 + 1 - step.alpha_bar)
-        correction: Tensor = self.denoiser(z)
-        return noise_share * z + correction
-
-
-def _seeded(network: nn.Module) -> nn.Module:
-    generator = torch.Generator().manual_seed(0)
-    for weight in network.requires_grad_(False).parameters():
-        weight.normal_(std=1.5 / sqrt(weight[0].numel()) if weight.ndim > 1 else 0.1, generator=generator)
-    return network

@@ -118,5 +118,5 @@ class SetMetric(NamedTuple):
 SET_METRICS = {
     "fid": SetMetric(Inception, frechet_distance, 1000),
     "kid": SetMetric(Inception, kernel_distance, 50),
-    "fd-dino": SetMetric(Dino, frechet_distance, 400),
+    "fd_dino": SetMetric(Dino, frechet_distance, 400),
 }

@@ -23,9 +23,10 @@ class Rng:
     def __len__(self) -> int:
         return len(self._identities)
 
-    def __getitem__(self, rows: slice) -> "Rng":
+    def __getitem__(self, rows: Sequence[int]) -> "Rng":
         part = copy.copy(self)
-        part._identities, part._generators = self._identities[rows], self._generators[rows]
+        part._identities = [self._identities[row] for row in rows]
+        part._generators = [self._generators[row] for row in rows]
         return part
 
     def fork(self, purpose: str) -> "Rng":

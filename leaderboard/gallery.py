@@ -8,6 +8,8 @@ import streamlit as st
 
 from harness.analysis import gallery
 from harness.analysis.comparison import Comparison
+from harness.analysis.rates import has
+from harness.store.packing import Outcome
 
 from .widgets import IN_URL, choose, choose_row, heading, percent, table, with_defense
 
@@ -39,7 +41,7 @@ def show(comparison: Comparison) -> None:
 
 def _positions(comparison: Comparison, row: int, choice: str) -> list[int]:
     hits, eligible, ssim = comparison.hits[row], comparison.eligible[row], comparison.per_image("ssim")[row]
-    wanted = ~np.isnan(ssim)
+    wanted = has(comparison.outcomes[row], Outcome.JUDGED).sum(0) > 0
     if choice == "Fooled every victim":
         wanted &= hits.any(0) & (hits == eligible).all(0)
     elif choice == "Fooled no victim":
@@ -54,8 +56,16 @@ def _example(comparison: Comparison, cells: pd.DataFrame, example: "pd.Series[An
     answers = gallery.answers(comparison.results, cells, example)
     image, clean = (gallery.pixels(workspace, example[name]) for name in ("image", "clean"))
     change, gain = gallery.difference(image, clean)
-    pictures = {"Clean": clean, "Adversarial": image, f"Difference ×{gain:.1f}": change}
-    facts = [example["name"], f"SSIM {example['ssim']:.3f}", f"PSNR {example['psnr']:.1f}"]
+    generated = pd.isna(example["ssim"])
+    pictures = {
+        "Control" if generated else "Clean": clean,
+        "Adversarial": image,
+        f"Difference ×{gain:.1f}": change,
+    }
+    facts = [
+        example["name"],
+        *([] if generated else [f"SSIM {example['ssim']:.3f}", f"PSNR {example['psnr']:.1f}"]),
+    ]
     if not answers.empty:
         first = answers.iloc[0]
         facts[1:1] = [

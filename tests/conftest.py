@@ -221,3 +221,20 @@ def tiny_stable_diffusion(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stable-diffusion")
     pipeline.save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_dit(tmp_path_factory):
+    import torch
+    from diffusers import AutoencoderKL, DDIMScheduler, DiTPipeline, DiTTransformer2DModel
+
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "num_layers": 1, "sample_size": 8}
+    blocks = {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+    vae = AutoencoderKL(block_out_channels=(8, 8), norm_num_groups=4, **blocks)
+    folder = tmp_path_factory.mktemp("dit")
+    pipeline = DiTPipeline(
+        DiTTransformer2DModel(out_channels=8, **sizes), vae, DDIMScheduler(clip_sample=False)
+    )
+    pipeline.save_pretrained(folder)
+    return folder

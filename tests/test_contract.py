@@ -4,7 +4,8 @@ import pytest
 from conftest import TOYS
 
 from harness import registry
-from harness.contract import check_contract, stand_in_batch, stand_in_surrogate
+from harness.contract import check_contract
+from harness.stand_ins import stand_in_batch, stand_in_surrogate
 
 registry.load_plugins()
 BUILT_INS = [
@@ -22,7 +23,11 @@ def test_built_ins_keep_the_contract(component):
 @pytest.mark.parametrize("targeted", [False, True])
 @pytest.mark.parametrize(
     "attack",
-    [each for each in BUILT_INS if getattr(each, "uses_surrogate", False) and "epsilon" in each.parameters],
+    [
+        each
+        for each in BUILT_INS
+        if getattr(each, "uses_surrogate", False) and "epsilon" in each.parameters and not each.needs
+    ],
     ids=lambda attack: attack.name,
 )
 def test_bounded_attacks_raise_the_objective(attack, targeted):

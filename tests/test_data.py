@@ -216,3 +216,18 @@ def test_nips17_downloads_only_the_rows_asked_for(folder, monkeypatch):
 def test_the_real_nips17_table():
     items = labelled(SHARED / "data" / "nips17-dev")
     assert (len(items), items[0]) == (200, ("0c7ac4a8c9dfa802", 305, 778))
+
+
+def test_the_first_images_of_imagenet_validation_are_one_of_each_class(tmp_path):
+    rows = [(f"ILSVRC2012_val_{number:08}", ("n01440764", "n01443537")[number > 3]) for number in range(8)]
+    for name, _ in rows:
+        photo(0).save(tmp_path / f"{name}.JPEG")
+    table = "".join(f"{name},{wordnet} 85 1 499 272 {wordnet} 1 1 9 9\n" for name, wordnet in rows)
+    (tmp_path / "LOC_val_solution.csv").write_text("ImageId,PredictionString\n" + table)
+    assert sorted(sample.label for sample in chosen(tmp_path, limit=2)) == [0, 1]
+
+
+def test_classes_to_generate_repeat_up_to_the_limit():
+    assert [sample.id for sample in chosen("classes:7,1-2", limit=5)] == ["7/0", "1/0", "2/0", "7/1", "1/1"]
+    with pytest.raises(HarnessError, match="not 'dog'"):
+        chosen("classes:dog")

@@ -1,19 +1,22 @@
-"""Steps against diffusers, priors through their real loaders, and each part of TRAIL."""
+"""Steps against diffusers, priors through their real loaders."""
 
 import json
 import shutil
 from functools import partial
+from itertools import product, repeat
 
 import pytest
 import torch
-from diffusers import DDPMScheduler, StableDiffusionPipeline
-from harness.attacks.diffusion.resample import resample
-from harness.attacks.diffusion.trail import trail
+from diffusers import DDIMInverseScheduler, DDIMScheduler, DDPMScheduler, DiTPipeline, StableDiffusionPipeline
 
 from harness import HarnessError
-from harness.contract import StandInPrior, stand_in_batch, stand_in_surrogate
 from harness.diffusion.pipelines import load_pipeline
+from harness.diffusion.sampling import ddim_with_null, invert, tune_null_text
 from harness.models.tuning import tune_prior
+from harness.stand_ins import StandInPrior, stand_in_batch
+
+close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
+BLOCKS = ("down_blocks", "mid_block", "up_blocks")
 
 
 def test_steps_agree_with_diffusers():
@@ -98,52 +101,89 @@ def test_adaptation_learns_from_small_steps_and_is_undone_even_by_an_error(tiny_
     assert prior.predict(z, step).equal(before)
 
 
-def attacked(targeted=False, **settings):
-    """The mean objective and squared distance of TRAIL's images on the stand-in models."""
-    whole, surrogate = stand_in_batch(targeted), stand_in_surrogate()
-    batch = whole[:1]
-    usual = {"adaptation_steps": 0, "guidance_scale": 0, "learning_rate": 0.01, "distance_weight": 0}
-    images = trail(batch, surrogate, prior=StandInPrior(), **usual | settings)
-    return surrogate.margin(images, batch).item(), (images - batch.images).square().mean().item()
+def test_ddim_and_its_inverse_agree_with_diffusers():
+    steps, options = StandInPrior().steps(20, last=1), {"clip_sample": False, "steps_offset": 1}
+    forward, inverse = DDIMScheduler(**options), DDIMInverseScheduler(**options)
+    clipping = DDIMScheduler(steps_offset=1)
+    for scheduler in (forward, inverse, clipping):
+        scheduler.set_timesteps(20)
+    z, epsilon = torch.randn(2, 1, 3, 4, 4)
+    assert [step.t for step in steps] == forward.timesteps.tolist()
+    for step in steps:
+        close(step.ddim(z, epsilon), forward.step(epsilon, step.t, z).prev_sample)
+        close(step.ddim_inverse(z, epsilon), inverse.step(epsilon, step.t, z).prev_sample)
+        clipped = clipping.step(epsilon, step.t, z, use_clipped_model_output=True).prev_sample
+        close(step.ddim(z, step.clip(z, epsilon)), clipped)
 
 
-def test_trail_without_its_two_terms_is_its_control():
-    settings = {"prior": StandInPrior(), "start": 5}
-    control = resample(stand_in_batch()[:1], **settings)
-    for off in ({"adaptation_steps": 0}, {"adaptation_steps": 3, "learning_rate": 0}):
-        assert trail(stand_in_batch()[:1], stand_in_surrogate(), guidance_scale=0, **settings, **off).equal(
-            control
-        )
+def test_the_learned_variance_agrees_with_diffusers():
+    steps, scheduler = StandInPrior().steps(10), DDPMScheduler(variance_type="learned_range")
+    scheduler.set_timesteps(timesteps=[step.t for step in steps])
+    z, epsilon, learned = torch.randn(3, 1, 3, 4, 4).clamp(-1, 1)
+    noise = torch.randn(z.shape, generator=torch.Generator().manual_seed(0))
+    for step in steps[:-1]:  # OpenAI adds no noise at the last step of any grid; diffusers, only at t = 0
+        theirs = scheduler.step(torch.cat([epsilon, learned], 1), step.t, z, torch.Generator().manual_seed(0))
+        close(step.ddpm(z, step.clip(z, epsilon), noise, learned), theirs.prev_sample)
 
 
-@pytest.mark.parametrize("targeted", [False, True])
-@pytest.mark.parametrize(
-    "term",
-    [
-        {"adaptation_steps": 20},
-        {"guidance_scale": 0.3},
-        {"guidance_scale": 0.3, "objective": "cross-entropy"},
-        {"guidance_scale": 100, "guidance": "variance"},
-    ],
-    ids=str,
-)
-def test_adaptation_and_guidance_each_raise_the_objective(term, targeted):
-    assert attacked(targeted, **term)[0] > attacked(targeted)[0] + 0.2
+def test_class_guidance_moves_a_gaussians_mean_as_predicted():
+    # Guiding N(μ, σ²) away from N(0, σ²) with weight g gives N((1 + g)·μ, σ²) at every noise level.
+    prior = StandInPrior()
+    condition, path = prior.embed(["a class"]).tokens, prior.steps(200)
+    ends = []
+    for prompt, guidance in ((None, 0), (condition, 2)):
+        z = torch.zeros(1, 3, 2, 2)
+        for step in path:
+            z = step.ddpm(z, prior.predict(z, step, prompt, guidance), torch.zeros_like(z))
+        ends.append(z.mean((2, 3)))
+    close(ends[1] - ends[0], 3 * condition.mean(1))
 
 
-@pytest.mark.parametrize("term", [{"adaptation_steps": 20}, {"guidance_scale": 0.5}], ids=str)
-def test_the_distance_term_holds_the_image_back(term):
-    assert attacked(**term, distance_weight=1000)[1] < 0.9 * attacked(**term)[1]
+def test_null_text_tuning_brings_guided_sampling_back_to_the_image():
+    prior = StandInPrior()
+    clean, _ = prior.encode(stand_in_batch().images)
+    path, condition = prior.steps(20, 5), prior.embed(["a", "b", "c"]).tokens
+    trajectory = invert(prior, clean, path, condition)
+
+    def error(updates):
+        def schedule(null):
+            return repeat((torch.optim.Adam([null], 0.02), updates, 0.0))
+
+        z = trajectory[0]
+        for step, null in zip(
+            path, tune_null_text(prior, trajectory, path, condition, 6.5, schedule), strict=True
+        ):
+            z = ddim_with_null(prior, z, step, prior.predict(z, step, condition), null, 6.5)
+        return (z - clean).mean((2, 3)).abs().mean()
+
+    assert error(40) < 0.1 * error(0)
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("pipeline", ["tiny_ddpm", "tiny_stable_diffusion"])
-def test_trail_runs_through_the_real_loaders_beside_one_control(run, request, pipeline, precision):
-    folder = request.getfixturevalue(pipeline)
-    settings = {"prior": folder, "start": 2, "adaptation_steps": [0, 2], "learning_rate": 0.01}
-    table = run("trail", set={"trail": settings}, limit=2, precision=precision)
-    assert table["attack"].tolist() == ["resample", "trail", "trail"]
-    assert set(table["prior"]) == {str(folder)}
-    assert table["params"][0]["start"] == 2
-    assert table["ssim"].nunique() == 3
-    assert table["control_flip_rate"].tolist()[1:] == [table["flip_rate"][0]] * 2
+def test_attention_is_recorded_without_changing_the_network(tiny_stable_diffusion):
+    prior = load_pipeline(tiny_stable_diffusion)
+    z, (step,), prompts = (
+        torch.randn(2, 4, 16, 16, requires_grad=True),
+        prior.steps(10, 1),
+        prior.embed(["ab", "c"]),
+    )
+    processors = dict(prior.denoiser.attn_processors)
+    with prior.record_attention() as maps:
+        recorded = prior.predict(z, step, prompts.tokens)
+    close(recorded, prior.predict(z, step, prompts.tokens))
+    assert len(maps) == len(processors)
+    assert prior.denoiser.attn_processors == processors
+    assert {(each.block, each.is_cross) for each in maps} == set(product(BLOCKS, (False, True)))
+    assert all(each.probabilities.requires_grad and len(each.probabilities) == 2 for each in maps)
+    assert prompts.words.sum(1).tolist() == [2, 1]
+
+
+@torch.no_grad()
+def test_dit_generates_what_its_pipeline_does(tiny_dit):
+    prior, pipeline = load_pipeline(tiny_dit), DiTPipeline.from_pretrained(tiny_dit)
+    options = {"guidance_scale": 3, "num_inference_steps": 4, "output_type": "np"}
+    theirs = pipeline([207], generator=torch.Generator().manual_seed(0), **options).images
+    shape, decode = prior.encode(torch.zeros(1, 3, 16, 16))
+    z = torch.randn(shape.shape, generator=torch.Generator().manual_seed(0))
+    for step in prior.steps(4, last=0):
+        z = step.ddim(z, prior.predict(z, step, prior.condition(torch.tensor([207]), ["dog"]), guidance=2))
+    close(decode(z), torch.tensor(theirs).permute(0, 3, 1, 2))

@@ -50,7 +50,7 @@ def test_dino_metrics_are_added_to_stored_images(run, tmp_path, monkeypatch):
     )
     monkeypatch.setattr(quality, "DINO", "dino")
     monkeypatch.setitem(
-        quality.SET_METRICS, "fd-dino", quality.SET_METRICS["fd-dino"]._replace(fewest_images=10)
+        quality.SET_METRICS, "fd_dino", quality.SET_METRICS["fd_dino"]._replace(fewest_images=10)
     )
     options = {"set": {"fgsm.epsilon": [0, 0.2]}}
     run(**options, limit=4, metrics="dino")

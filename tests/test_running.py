@@ -211,7 +211,7 @@ def test_weights_that_cannot_be_had_skip_a_victim_only_under_a_group(cli, toy_op
 
 
 def test_a_prior_that_cannot_be_had_names_the_ways_out(run):
-    with pytest.raises(HarnessError, match=r"stable-diffusion-2-base.*trail\.prior=FOLDER.*--preset small"):
+    with pytest.raises(HarnessError, match=r"stable-diffusion-2-base.*base\.weights=PATH.*--preset small"):
         run("trail", preset="paper")
 
 

@@ -1,5 +1,16 @@
-"""Unbounded attacks that sample from a diffusion prior."""
+"""Attacks that sample from a diffusion prior."""
 
-from . import resample, trail
+from . import aca, advad, advdiff, advdiffuser, diff_pgd, diffattack, natadiff, resample, scoreadv, trail
 
-__all__ = ["resample", "trail"]
+__all__ = [
+    "aca",
+    "advad",
+    "advdiff",
+    "advdiffuser",
+    "diff_pgd",
+    "diffattack",
+    "natadiff",
+    "resample",
+    "scoreadv",
+    "trail",
+]

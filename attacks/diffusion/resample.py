@@ -9,7 +9,7 @@ SMALL = {"prior": "ddpm-cifar10-32", "start": 4}
 PAPER = {"prior": "stable-diffusion-2-base"}
 
 
-@harness.attack("resample", presets={"small": SMALL, "paper": PAPER})
+@harness.attack("resample", needs=["unconditional"], presets={"small": SMALL, "paper": PAPER})
 def resample(
     batch: harness.Batch,
     *,

@@ -10,8 +10,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 import harness
+from harness.diffusion.sampling import Scaling, push
 from harness.diffusion.step import Step
-from harness.pixels import unit_rms
 
 from .resample import PAPER, SMALL, resample
 
@@ -32,6 +32,7 @@ from .resample import PAPER, SMALL, resample
         "after 10 adaptation steps at a higher learning rate.",
     ],
     presets={"small": {**SMALL, "adaptation_steps": 10, "learning_rate": 3e-4}, "paper": PAPER},
+    needs=["unconditional"],
     control=resample,
     batch_size=1,  # each image needs weights of its own
 )
@@ -46,7 +47,7 @@ def trail(
     learning_rate: PositiveFloat = 1e-5,
     distance_weight: NonNegativeFloat = 300.0,
     guidance_scale: NonNegativeFloat = 0.35,
-    guidance: Literal["unit-rms", "variance"] = "unit-rms",
+    guidance: Scaling = "unit-rms",
     objective: Literal["log-odds", "cross-entropy"] = "log-odds",
     resolution: PositiveInt | None = None,
 ) -> Tensor:
@@ -72,12 +73,7 @@ def trail(
             z_next = step.ddpm(z.detach(), epsilon.detach(), rng.normal_like(z))
             if guidance_scale:
                 (gradient,) = torch.autograd.grad(loss(z, epsilon, step), z)
-                push = (
-                    sqrt(step.beta) * unit_rms(gradient)
-                    if guidance == "unit-rms"
-                    else step.variance * gradient
-                )
-                z_next -= guidance_scale * push
+                z_next -= guidance_scale * push(gradient, step.variance, sqrt(step.beta), guidance)
             z = z_next
         return z
 

@@ -38,7 +38,7 @@ class Comparison:
         goal = ("targeted" if first["targeted"] else "untargeted") + (
             ", adaptive" if first["adaptive"] else ""
         )
-        return f"{first['dataset']}, {goal}"
+        return f"{first['dataset']}, {goal}" + (", generated from noise" if first["from_noise"] else "")
 
     @property
     def measure(self) -> str:
@@ -134,13 +134,15 @@ class Comparison:
     @cached_property
     def complete(self) -> Flags:
         """Rows × columns: every image was judged, and measured in the cap's metric."""
-        measured = ~np.isnan(self.distortions)[:, None]
+        measured = ~np.isnan(self.distortions)[:, None] | (self.cap is None)
         return np.asarray((has(self.outcomes, Outcome.JUDGED) & measured).all(-1))
 
     @cached_property
-    def clean(self) -> NDArray[np.uint8]:
-        """Columns × images: JUDGED and CLEAN_CORRECT, from whichever rows have them."""
-        return np.asarray(np.bitwise_or.reduce(self.outcomes, axis=0))
+    def before(self) -> tuple[Flags, Flags]:
+        """Columns × images: judged, and right before any attack (if generated, in every control)."""
+        judged = has(self.outcomes, Outcome.JUDGED)
+        missed = judged & ~has(self.outcomes, Outcome.CLEAN_CORRECT)
+        return np.asarray(judged.any(0)), np.asarray(judged.any(0) & ~missed.any(0))
 
     def shortfall(self, rows: Sequence[int], columns: Sequence[int]) -> str:
         """Why these cells cannot be ranked, or nothing."""
@@ -176,7 +178,7 @@ def comparisons(
     if results.cells.empty:
         return []
     found = []
-    groups = [cells for _, cells in results.cells.groupby(["family", "targeted", "adaptive"])]
+    groups = [cells for _, cells in results.cells.groupby(["family", "targeted", "adaptive", "from_noise"])]
     for cells in sorted(groups, key=lambda cells: -cells["run"].max()):
         targeted = cells["targeted"].iloc[0]
         if rate == "target" and not targeted:

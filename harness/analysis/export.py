@@ -44,7 +44,7 @@ def export(results: Results, folder: Path, *, clean: bool = False, overwrite: bo
                 file=name + "/" + images["id"] + ".png", **{str(k): v for k, v in described.items()}
             )
         )
-        if clean:
+        if clean and not trial["from_noise"]:
             name = _folder_name(["clean", *place], set())
             originals = images[["id", "label", "target"]].assign(
                 image=images["clean"], dataset=trial["dataset"]

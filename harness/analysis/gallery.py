@@ -18,20 +18,30 @@ _examples, _samples = schema.examples, schema.samples
 
 
 def examples(results: Results, trial: int, positions: Sequence[int] | None = None) -> pd.DataFrame:
-    """The trial's images by position in its selection, each with its original. Failed ones are left out."""
+    """The trial's images by position in its selection, without those that failed.
+
+    `clean` is the original, or for an image generated from noise its control's.
+    """
     record = results.trials[trial]
     order = results.sample_ids(record["selection_id"])
     wanted = {
         order[at]: at for at in (range(len(order)) if positions is None else positions) if at < len(order)
     }
+    before = _examples.alias()
     query = (
         select(
             *_examples.c["id", "sample_id", "image", *schema.METRICS],
             *_samples.c["name", "label", "target"],
-            _samples.c.image.label("clean"),
+            before.c.id.label("clean_id"),
+            before.c.image.label("clean"),
         )
-        .join(_samples)
-        .where(_examples.c.method_id == record["method_id"], _examples.c.image.is_not(None))
+        .join(_samples, _samples.c.id == _examples.c.sample_id)
+        .join(before, (before.c.sample_id == _samples.c.id) & (before.c.method_id == record["baseline_id"]))
+        .where(
+            _examples.c.method_id == record["method_id"],
+            _examples.c.image.is_not(None),
+            before.c.image.is_not(None),
+        )
     )
     with results.workspace.connect() as connection:
         rows = connection.execute(
@@ -45,17 +55,14 @@ def answers(results: Results, cells: pd.DataFrame, example: "pd.Series[Any]") ->
     """For each cell, the victim's label and confidence before and after, and the defended image."""
     lines = []
     with results.workspace.connect() as connection:
-        clean = connection.execute(
-            select(_examples.c.id)
-            .join(schema.methods)
-            .where(schema.methods.c.key == "clean", _examples.c.sample_id == int(example["sample_id"]))
-        ).scalar_one()
         for cell in cells.to_dict("records"):
             judge = cell["victim_id"], cell["defense_id"]
             names = connection.execute(
                 select(schema.victims.c.classes).where(schema.victims.c.id == judge[0])
             ).scalar_one()
-            before, after = (_prediction(connection, each, *judge) for each in (clean, int(example["id"])))
+            before, after = (
+                _prediction(connection, int(example[each]), *judge) for each in ("clean_id", "id")
+            )
             if before and after:
                 lines.append(
                     {

@@ -39,21 +39,24 @@ def surrogate_label(method: Mapping[str, Any]) -> str | None:
 
 
 def attack_labels(methods: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Each attack's name, with its prior and whatever differs between the settings of that name."""
-    settings = [
-        {**method["params"], **{key: method[key] for key in ("control", "seed", "precision")}}
-        for method in methods
-    ]
-    seen: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for method, own in zip(methods, settings, strict=True):
-        for key, value in own.items():
-            seen[method["name"], key].add(repr(value))
-    return [
-        with_settings(
-            method["name"], {k: v for k, v in own.items() if k == "prior" or len(seen[method["name"], k]) > 1}
+    """Each attack's name, with its prior and whatever differs between the settings of that attack."""
+    seen: dict[tuple[object, ...], set[str]] = defaultdict(set)
+    for method in methods:
+        for key, value in _choices(method).items():
+            seen[method["name"], method["control"], key].add(repr(value))
+
+    def label(method: Mapping[str, Any]) -> str:
+        name, control = method["name"], method["control"]
+        shown = {k: v for k, v in _choices(method).items() if k == "prior" or len(seen[name, control, k]) > 1}
+        return with_settings(
+            name, shown if control in (None, name) else {"of": control.replace("_", "-"), **shown}
         )
-        for method, own in zip(methods, settings, strict=True)
-    ]
+
+    return [label(method) for method in methods]
+
+
+def _choices(method: Mapping[str, Any]) -> dict[str, Any]:
+    return {**method["params"], "seed": method["seed"], "precision": method["precision"]}
 
 
 def dataset_labels(selections: Sequence[Mapping[str, Any]]) -> list[str]:

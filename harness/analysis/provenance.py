@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
-from sqlalchemy import literal, select
+from sqlalchemy import select
 
 from ..store import schema
 from ..store.packing import Outcome
@@ -23,7 +23,6 @@ def runs(workspace: Workspace) -> pd.DataFrame:
 def failures(results: Results) -> pd.DataFrame:
     """Each failed image of these cells, with the stage that failed and the cause."""
     examples, defended, predictions = schema.examples, schema.defended, schema.predictions
-    clean = select(schema.methods.c.id).where(schema.methods.c.key == "clean").scalar_subquery()
     found = set()
     with results.workspace.connect() as connection:
         for cell in results.cells.to_dict("records"):
@@ -45,7 +44,11 @@ def failures(results: Results) -> pd.DataFrame:
                 .select_from(examples.join(schema.samples))
                 .outerjoin(defended, schema.defended_by(cell["defense_id"]))
                 .outerjoin(predictions, schema.predicted_by(cell["victim_id"], cell["defense_id"]))
-                .where(examples.c.method_id.in_([literal(cell["method_id"]), clean]))
+                .where(
+                    examples.c.method_id.in_(
+                        [cell["method_id"], results.trials[cell["trial_id"]]["baseline_id"]]
+                    )
+                )
             )
             stages = (cell["attack_label"], cell["defense_label"], cell["victim_label"])
             for sample, name, *errors in connection.execute(query):

@@ -60,7 +60,9 @@ def attack_ranking(comparison: Comparison) -> pd.DataFrame:
                 "white_box_rate": mean_defined(comparison.rates[rows][:, own]),
                 "gain_over_control": rates - control,
                 "cells": len(columns),
-                **described[[*DISTORTIONS, "seconds_per_image", "gradients_per_image"]],
+                **described[
+                    [*DISTORTIONS, "fid", "kid", "fd_dino", "seconds_per_image", "gradients_per_image"]
+                ],
                 "note": notes,
             }
         )
@@ -88,7 +90,7 @@ def victim_ranking(comparison: Comparison) -> pd.DataFrame:
     attacks = np.flatnonzero(is_attack | ~is_attack.any()).tolist()
     broken = (has(comparison.outcomes, Outcome.WRONG) & comparison.close_enough)[attacks]
     white_box = comparison.white_box[attacks]
-    judged, correct = (has(comparison.clean, bit) for bit in (Outcome.JUDGED, Outcome.CLEAN_CORRECT))
+    judged, correct = comparison.before
     robust = correct & ~broken.any(0)
     transferred = (broken & ~white_box[..., None]).any(0)
     images = judged.sum(-1)

@@ -26,7 +26,7 @@ RATES: dict[Rate, tuple[int, int]] = {
 RATE_NAMES: dict[Rate, str] = {"flip": "flip rate", "error": "error rate", "target": "target rate"}
 
 DISTORTIONS = {"ssim": "SSIM", "psnr": "PSNR", "l2": "L2", "linf": "L∞", "lpips": "LPIPS", "dino": "DINO"}
-SET_METRICS = {"fid": "FID", "kid": "KID", "fd-dino": "FD-DINO"}
+SET_METRICS = {"fid": "FID", "kid": "KID", "fd_dino": "FD-DINO"}
 HIGHER_IS_CLOSER = ("ssim", "psnr")
 
 _COUNTS = {
@@ -53,7 +53,18 @@ _IDENTITY = [
         "dataset",
         "task",
     ),
-    *("targeted", "adaptive", "prior", "seed", "precision", "code", "weights", "white_box", "run"),
+    *(
+        "targeted",
+        "adaptive",
+        "from_noise",
+        "prior",
+        "seed",
+        "precision",
+        "code",
+        "weights",
+        "white_box",
+        "run",
+    ),
 ]
 
 
@@ -117,7 +128,7 @@ def cell_table(results: Results) -> pd.DataFrame:
 def quality_of(results: Results, trial: int, images: int | None = None) -> dict[str, float]:
     """Mean distortion and cost over the trial's first images, and its set metrics if that is all of them."""
     values = results.metrics(trial)
-    made = np.isfinite(values[:images, METRICS.index("ssim")])
+    made = ~np.isnan(values[:images]).all(1)
     means = mean_defined(values[:images], axis=0)
     # A mean over only those images that happen to have been measured would pass for the set's.
     means[np.isnan(values[:images][made]).any(0)] = np.nan
@@ -129,7 +140,7 @@ def quality_of(results: Results, trial: int, images: int | None = None) -> dict[
     current = {
         name: each["value"] for name, each in sets.items() if "value" in each and each["images"] == made.sum()
     }
-    quality |= {name.replace("-", "_"): current.get(name, np.nan) for name in SET_METRICS}
+    quality |= {name: current.get(name, np.nan) for name in SET_METRICS}
     return {**quality, "set_images": float(made.sum()) if current else np.nan}
 
 

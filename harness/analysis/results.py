@@ -117,7 +117,18 @@ def _frame(records: Mapping[int, Record], *columns: str) -> pd.DataFrame:
 
 
 def _describe_methods(methods: Mapping[int, Record]) -> pd.DataFrame:
-    plain = ("params", "surrogate", "prior", "targeted", "adaptive", "seed", "precision", "code", "weights")
+    plain = (
+        "params",
+        "surrogate",
+        "prior",
+        "targeted",
+        "adaptive",
+        "from_noise",
+        "seed",
+        "precision",
+        "code",
+        "weights",
+    )
     frame = _frame(methods, *plain).assign(
         attack=[each["name"] for each in methods.values()],
         is_control=[each["control"] is not None for each in methods.values()],

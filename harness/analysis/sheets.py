@@ -8,21 +8,24 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..store.packing import Outcome
 from .comparison import Comparison
 from .labels import UNBOUNDED
 from .ranking import NO_SURROGATE, attack_ranking, transfer_matrix, victim_ranking
-from .rates import DISTORTIONS, SET_METRICS, cell_table, has
+from .rates import DISTORTIONS, SET_METRICS, cell_table
 from .results import Results
 from .statistics import mean_defined, ratio
 
 ABSENT = "–"
 WHITE_BOX_NOTE = "* white-box: the attack had this victim's gradients."
+GENERATED_NOTE = (
+    "These images have no originals. The control's images, from the same seeds, stand in for them."
+)
 INCOMPLETE_NOTE = "! some images failed or are not judged yet, so this is not ranked."
 
 _DIGITS = {"ssim": ".3f", "psnr": ".1f", "l2": ".1f", "linf": ".3f", "lpips": ".3f", "dino": ".3f"}
-_DIGITS |= {"fid": ".1f", "kid": ".4f", "fd-dino": ".1f"}
-_HEADLINE = ("ssim", "psnr", "lpips", "dino")
+_DIGITS |= {"fid": ".1f", "kid": ".4f", "fd_dino": ".1f"}
+_HEADLINE = ("ssim", "psnr", "lpips", "dino", *SET_METRICS)
+_TITLES = DISTORTIONS | SET_METRICS
 _LABELLED = ("attack", "surrogate", "victim", "defense", "budget")
 
 
@@ -66,8 +69,13 @@ def cell_sheets(results: Results) -> Iterator[Sheet]:
         return
     table = cell_table(results)
     named = table.join(results.cells[["trial_id", "is_control", *(f"{k}_label" for k in _LABELLED)]])
-    for (dataset, targeted), cells in named.groupby(["dataset", "targeted"], sort=False):
-        defended, controlled = (cells["defense"] != "none").any(), cells["control_flip_rate"].notna().any()
+    for (dataset, targeted, generated), cells in named.groupby(
+        ["dataset", "targeted", "from_noise"], sort=False
+    ):
+        defended, controlled = (
+            (cells["defense"] != "none").any(),
+            cells["control_flip_rate"].notna().any() and not generated,
+        )
         columns: dict[str, Callable[[dict[str, Any]], str] | None] = {
             "victim": lambda c: (
                 c["victim_label"] + " *" * c["white_box"] + " !" * bool(c["failed"] or c["pending"])
@@ -93,10 +101,13 @@ def cell_sheets(results: Results) -> Iterator[Sheet]:
             "flip rate: of the images that were right before, the share that is wrong after.",
             "error rate: the share of all images that is wrong after, which the papers call ASR.",
             *["control: the flip rate of the same sampler with the attack turned off."] * bool(controlled),
+            *[GENERATED_NOTE] * bool(generated),
             *[WHITE_BOX_NOTE] * bool(cells["white_box"].any()),
             *[INCOMPLETE_NOTE] * bool((cells["failed"] + cells["pending"]).any()),
         ]
-        title = f"{dataset}, {'targeted' if targeted else 'untargeted'}"
+        title = f"{dataset}, {'targeted' if targeted else 'untargeted'}" + (
+            ", generated from noise" if generated else ""
+        )
         yield Sheet(
             title, table.loc[cells.index], list(shown), 1 + int(defended), list(sections.values()), notes
         )
@@ -109,7 +120,7 @@ def _heading(cell: dict[str, Any]) -> str:
     facts = [
         *["control"] * cell["is_control"],
         *[cell["budget_label"]] * (cell["budget_label"] != UNBOUNDED),
-        *(f"{DISTORTIONS[key]} {cell[key]:{_DIGITS[key]}}" for key in _HEADLINE if not math.isnan(cell[key])),
+        *(f"{_TITLES[key]} {cell[key]:{_DIGITS[key]}}" for key in _HEADLINE if not math.isnan(cell[key])),
         *[f"{cell['seconds_per_image']:.2f} s/image"] * (not math.isnan(cell["seconds_per_image"])),
     ]
     return f"{name}: {', '.join(facts)}" if facts else name
@@ -217,9 +228,7 @@ def _matrix(comparison: Comparison, title: str, columns: list[int], names: list[
         means = mean_defined(np.where(own, np.nan, rates))
         rates, complete = np.c_[rates, means], np.c_[complete, (complete | own).all(1)]
         own = np.c_[own, np.zeros(len(own), bool)]
-    judged, correct = (
-        has(comparison.clean[columns], bit).sum(-1) for bit in (Outcome.JUDGED, Outcome.CLEAN_CORRECT)
-    )
+    judged, correct = (each[columns].sum(-1) for each in comparison.before)
     clean = [percent(value, "") for value in ratio(correct, judged)]
     sections: list[Section] = [("", [[ABSENT, "clean accuracy", *clean, *[ABSENT] * mean]])]
     rows = comparison.rows[was_run].fillna({"surrogate_label": NO_SURROGATE})
@@ -229,9 +238,7 @@ def _matrix(comparison: Comparison, title: str, columns: list[int], names: list[
             index = league.index
             contending = np.where(complete[index] & ~league[["is_control"]].to_numpy(bool), rates[index], -1)
             best = (contending == contending.max(0)) & ((contending >= 0).sum(0) > 1)
-            for row, label, is_best in zip(
-                index, _with_budgets(rows[rows.index.isin(index)]), best, strict=True
-            ):
+            for row, label, is_best in zip(index, _with_budgets(league), best, strict=True):
                 texts = map(_entry, rates[row].tolist(), own[row], complete[row], is_best)
                 lines.append(["" if lines else str(surrogate), label, *texts])
         sections.append(("", lines))
@@ -257,7 +264,7 @@ def _entry(rate: float, white_box: bool, complete: bool, best: bool) -> str:
     return Best(text) if best else text
 
 
-def _with_budgets(rows: pd.DataFrame) -> list[str]:
+def _with_budgets(rows: "pd.DataFrame | pd.Series[Any]") -> list[str]:
     pairs = zip(rows["attack_label"], rows["budget"], strict=True)
     return [
         label if budget == UNBOUNDED or "epsilon=" in label else f"{label}, {budget}"
@@ -271,14 +278,14 @@ def quality_sheets(comparison: Comparison) -> Iterator[Sheet]:
     notes = [comparison.results.trials[trial]["set_metrics"] or {} for trial in rows["trial_id"]]
     titles = {
         key: title
-        for key, title in (DISTORTIONS | SET_METRICS).items()
-        if rows[key.replace("-", "_")].notna().any() or any(key in each for each in notes)
+        for key, title in _TITLES.items()
+        if rows[key].notna().any() or any(key in each for each in notes)
     }
     lines = [
         [
             NO_SURROGATE if pd.isna(row["surrogate_label"]) else row["surrogate_label"],
             label,
-            *(number(row[key.replace("-", "_")], _DIGITS[key]) for key in titles),
+            *(number(row[key], _DIGITS[key]) for key in titles),
             number(row["seconds_per_image"], ".2f"),
             number(row["gradients_per_image"], ".0f"),
         ]
@@ -288,7 +295,9 @@ def quality_sheets(comparison: Comparison) -> Iterator[Sheet]:
         f"{titles[key]} is {each['note']}." for own in notes for key, each in own.items() if "note" in each
     }
     if sizes := sorted({int(size) for size in rows["set_images"].dropna()}):
-        remarks.add(f"Set metrics compare {', '.join(map(str, sizes))} images with their originals.")
+        remarks.add(
+            f"Set metrics compare {', '.join(map(str, sizes))} images with the photos, or else the control's."
+        )
     data = rows.drop(columns=["method_id", "trial_id", "attack_label"]).rename(
         columns={"surrogate_label": "surrogate"}
     )

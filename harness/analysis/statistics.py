@@ -65,7 +65,7 @@ def _expanded_tail(images: int) -> float:
     from scipy.special import stdtrit
 
     freedom = max(images - 1, 1)
-    return NormalDist().cdf(sqrt(images / freedom) * stdtrit(freedom, ALPHA / 2))
+    return NormalDist().cdf(sqrt(images / freedom) * float(stdtrit(freedom, ALPHA / 2)))
 
 
 @lru_cache(maxsize=1)

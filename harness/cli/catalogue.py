@@ -102,6 +102,7 @@ def _named(name: str, plugins: list[Path] | None) -> list["Component"]:
 
 def _description(component: "Component") -> list[str | None]:
     from ..analysis.labels import value_text
+    from ..diffusion.prior import ABILITIES
     from ..registry import Attack
 
     small, paper = (component.defaults_under(preset) for preset in ("small", "paper"))
@@ -116,6 +117,10 @@ def _description(component: "Component") -> list[str | None]:
             f"  {name:{max(map(len, component.parameters))}}  {text}  {parameter.help}".rstrip()
         )
     facts = [f"Paper: {component.paper}"] * bool(component.paper)
+    for title, abilities in (("Needs a prior that", component.needs), ("It", component.abilities)):
+        facts += (
+            [f"{title} {' and '.join(ABILITIES[each] for each in sorted(abilities))}."] if abilities else []
+        )
     if isinstance(component, Attack):
         facts.append(f"Goals: {', '.join(component.goals)}")
         facts.append(f"Budget: {f'epsilon, in {component.norm}' if 'epsilon' in small else 'none'}")

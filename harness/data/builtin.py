@@ -1,10 +1,13 @@
 """The datasets that have a name."""
 
 import logging
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.metadata import distribution
 from pathlib import Path
+
+import pooch
 
 from .. import registry
 from ..errors import HarnessError
@@ -19,6 +22,7 @@ NIPS17_URL = (
 )
 NIPS17_TABLE_SHA256 = "3ab57da7939df5e6e57e0dfe93b0ea3362bf9d440c2a0c2b6377814d25be18b9"
 _IMAGENET_CLASSES = 1000
+_MOST_GENERATED = 1_000_000
 
 
 @registry.dataset("sample")
@@ -37,10 +41,7 @@ def nips17(rows: slice) -> Dataset:
 
     Only the rows asked for are downloaded, at about 0.17 MB each. `images.csv` credits each author.
     """
-    import pooch
-
     folder = pooch.os_cache("adversarial-harness") / "nips17"
-    pooch.get_logger().setLevel(logging.WARNING)
 
     def fetch(name: str, sha256: str | None = None) -> Path:
         try:
@@ -59,3 +60,25 @@ def nips17(rows: slice) -> Dataset:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(fetch, missing))
     return replace(from_rows(listed, paths, table), class_count=_IMAGENET_CLASSES)
+
+
+@registry.dataset("classes:", member=lambda listed: {"listed": listed})
+def classes(rows: slice, *, listed: str) -> Dataset:
+    """No photos, only ImageNet classes to generate: classes:207,281 or classes:0-999.
+
+    The classes repeat in turn up to --limit. For attacks that generate from noise.
+    """
+    labels: list[int] = []
+    for part in listed.split(","):
+        if not (match := re.fullmatch(r"\s*(\d{1,3})(?:-(\d{1,3}))?\s*", part)):
+            raise HarnessError(f"classes: takes numbers from 0 to 999 and ranges of them, not {part!r}.")
+        labels += range(int(match[1]), int(match[2] or match[1]) + 1)
+    labels = list(dict.fromkeys(labels))
+    count = rows.stop or len(labels)
+    if not labels or count > _MOST_GENERATED:
+        raise HarnessError(
+            f"classes: needs at least one class, and makes at most {_MOST_GENERATED:,} images."
+        )
+    turns = (divmod(number, len(labels)) for number in range(count))
+    items = [Item(f"{labels[index]}/{turn}", None, labels[index]) for turn, index in turns]
+    return Dataset(items, _IMAGENET_CLASSES, has_photos=False)

@@ -21,3 +21,4 @@ class Dataset:
     """How many classes a target may be drawn from."""
     classes: tuple[str, ...] | None = None
     """The names of the user's own classes. None where labels are the victims' own output numbers."""
+    has_photos: bool = True

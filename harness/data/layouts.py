@@ -14,7 +14,7 @@ from .dataset import Dataset, Item
 from .images import find_images
 from .tables import Row, read_csv, read_numbers
 
-_TABLES = ("images.csv", "dev_dataset.csv", "labels.csv", "labels.txt")
+_TABLES = ("images.csv", "dev_dataset.csv", "labels.csv", "labels.txt", "loc_val_solution.csv")
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -35,7 +35,9 @@ def read_dataset(path: Path) -> Dataset:
     folder = next((each for each in table.parent.iterdir() if each.name.lower() == "images"), table.parent)
     images = find_images(folder)
     if table.suffix.lower() != ".txt":
-        return from_rows(read_csv(table), images, table)
+        rows = read_csv(table)
+        # ImageNet's own table is in no useful order, so it cycles through the classes as its folders do.
+        return from_rows(_cycled(rows) if table.name.lower() == _TABLES[-1] else rows, images, table)
     labels = read_numbers(table)
     if len(labels) != len(images):
         raise HarnessError(
@@ -100,12 +102,8 @@ def _number_classes(
 
 def _class_folders(root: Path) -> Dataset:
     images = find_images(root)
-    folders: dict[str, list[str]] = defaultdict(list)
-    # Ordering by digest is a shuffle that adding a file disturbs no further than it must.
-    for name in sorted(images, key=digest):
-        folder, slash, _ = name.partition("/")
-        if slash:
-            folders[folder].append(name)
+    classes = {name: name.partition("/")[0] for name in images if "/" in name}
+    folders = set(classes.values())
     if not folders or {name.lower() for name in folders} == {"images"}:
         raise HarnessError(
             f"{root} has neither class folders with images nor a label table ({some(_TABLES)})."
@@ -114,8 +112,15 @@ def _class_folders(root: Path) -> Dataset:
         raise HarnessError(
             f"{root} holds splits, not classes. Pass one of them, such as {root / max(folders)}."
         )
-    rounds = zip_longest(*(folders[folder] for folder in sorted(folders, key=digest)))
-    names = [name for one_of_each in rounds for name in one_of_each if name is not None]
     numbered = all(folder.isdecimal() for folder in folders)
-    rows = [Row(name, (int if numbered else str)(name.partition("/")[0]), None) for name in names]
-    return from_rows(rows, images, root)
+    rows = [Row(name, int(folder) if numbered else folder, None) for name, folder in classes.items()]
+    return from_rows(_cycled(rows), images, root)
+
+
+def _cycled(rows: Iterable[Row]) -> list[Row]:
+    """One image of each class in turn. Ordering by digest is a shuffle that a new file barely disturbs."""
+    by_class: dict[int | str, list[Row]] = defaultdict(list)
+    for row in sorted(rows, key=lambda row: digest(row.id)):
+        by_class[row.label].append(row)
+    rounds = zip_longest(*(by_class[label] for label in sorted(by_class, key=digest)))
+    return [row for one_of_each in rounds for row in one_of_each if row is not None]

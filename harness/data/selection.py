@@ -7,6 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from PIL import Image
+
 from .. import registry
 from ..errors import HarnessError, describe, some
 from ..keys import VERSIONS, digest, digest_file
@@ -20,7 +22,7 @@ Output = TypeVar("Output")
 
 class Sample(NamedTuple):
     id: str
-    path: Path
+    path: Path | None
     identity: str
     """Of the image alone. Its randomness comes from this."""
     label: int
@@ -45,8 +47,15 @@ class Selection:
     def key(self) -> str:
         return digest(self.name, self.classes, self.offset, [sample.key for sample in self.samples])
 
+    @property
+    def has_photos(self) -> bool:
+        return self.samples[0].path is not None
+
     def clean_png(self, sample: Sample, size: tuple[int, int] | None = None) -> bytes:
-        return to_png(fit(decode(sample.path), size or (self.size, self.size), self.crop))
+        size = size or (self.size, self.size)
+        return to_png(
+            fit(decode(sample.path), size, self.crop) if sample.path else Image.new("RGB", size, "grey")
+        )
 
 
 def open_dataset(dataset: str, rows: slice) -> tuple[str, str, Dataset]:
@@ -56,7 +65,8 @@ def open_dataset(dataset: str, rows: slice) -> tuple[str, str, Dataset]:
         return (path if path.is_dir() else path.parent).name, str(path), read_dataset(path)
     if Path(dataset).name != dataset:
         raise HarnessError(f"The dataset {path} does not exist.")
-    return dataset, dataset, registry.find("dataset", dataset).function(rows)
+    named = registry.find("dataset", dataset)
+    return dataset, dataset, named.function(rows, **named.defaults)
 
 
 def select(
@@ -71,9 +81,9 @@ def select(
         )
 
     def sample(item: Item) -> Sample:
-        if item.path is None:
+        if item.path is None and contents.has_photos:
             raise HarnessError(f"{item.id} is listed in {source}, but has no image file")
-        identity = digest(item.id, digest_file(item.path), size, crop, VERSIONS["decoding"])
+        identity = digest(item.id, item.path and digest_file(item.path), size, crop, VERSIONS["decoding"])
         target = None if target_seed is None else _target(item, contents.class_count, target_seed)
         return Sample(item.id, item.path, identity, item.label, target)
 

@@ -31,6 +31,7 @@ class _Format(NamedTuple):
 _FORMATS = (
     _Format("ImageId", "TrueLabel", "TargetClass", first_class=1),
     _Format("filename", "label", "targeted_label", first_class=0),
+    _Format("ImageId", "PredictionString", "TargetClass", first_class=0),
 )
 
 
@@ -111,6 +112,8 @@ def _rows(
 def _class(cell: str, layout: _Format, where: str) -> int | str:
     if (number := _whole_number(cell)) is not None:
         return _from_zero(number, layout.first_class, where)
+    if layout.label == "PredictionString":  # the class, and then its boxes
+        return cell.split()[0]
     if layout.first_class or not re.search(r"[^\W\d]", cell):
         raise HarnessError(f"{where}: {cell!r} is not a class number.")
     return cell

@@ -1,80 +1,69 @@
 """Priors read from saved diffusers pipelines."""
 
 import json
-from math import sqrt
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from diffusers.models.autoencoders.autoencoder_kl import AutoencoderKL
+from diffusers.models.transformers.dit_transformer_2d import DiTTransformer2DModel
 from diffusers.models.unets.unet_2d import UNet2DModel
 from diffusers.models.unets.unet_2d_condition import UNet2DConditionModel
 from diffusers.schedulers.scheduling_ddpm import DDPMScheduler
 from torch import Tensor
-from transformers import AutoTokenizer, CLIPTextModel
 
 from ..errors import Unusable
 from ..pixels import resize
-from .prior import Decoder, Prior
+from .prior import Decoder, PixelPrior, Prior, Prompts, TextPrior
 from .step import Step
 
 
 def load_pipeline(folder: Path) -> Prior:
     kind = json.loads((folder / "model_index.json").read_bytes())["_class_name"]
-    if kind in ("DDPMPipeline", "DDIMPipeline"):
-        return PixelPrior(folder)
-    if kind == "StableDiffusionPipeline":
-        return StableDiffusion(folder)
-    raise Unusable(f"{folder} holds a {kind}. A prior is a DDPMPipeline or a StableDiffusionPipeline.")
+    priors: dict[str, Callable[[Path], Prior]] = {
+        "DDPMPipeline": Ddpm,
+        "DDIMPipeline": Ddpm,
+        "StableDiffusionPipeline": StableDiffusion,
+        "DiTPipeline": Dit,
+    }
+    if kind not in priors:
+        raise Unusable(f"{folder} holds a {kind}. A prior is one of: {', '.join(priors)}.")
+    return priors[kind](folder)
 
 
 class _Pipeline(Prior):
-    def __init__(self, folder: Path, network: Any) -> None:
+    def __init__(self, folder: Path, denoiser: Any, downscaling: int = 1) -> None:
         # Every scheduler's file describes the training schedule, whichever sampler it names.
         scheduler = DDPMScheduler.from_pretrained(_component(folder, "scheduler"))
-        super().__init__(network.from_pretrained(_component(folder, "unet")), scheduler.alphas_cumprod)
+        super().__init__(
+            denoiser, scheduler.alphas_cumprod.tolist(), denoiser.config.sample_size * downscaling
+        )
         self._predicts = scheduler.config.prediction_type
         if self._predicts not in ("epsilon", "v_prediction"):
             raise Unusable(f"{folder} predicts {self._predicts!r}; only noise and v are supported.")
 
-    def _epsilon(self, z: Tensor, step: Step, *condition: Tensor) -> Tensor:
-        output: Tensor = self.denoiser(z.to(self.dtype), step.t, *condition).sample
-        output = output[:, : z.shape[1]].float()  # further channels hold a learned variance
-        if self._predicts == "v_prediction":
-            return sqrt(step.alpha_bar) * output + sqrt(1 - step.alpha_bar) * z
-        return output
+    def _denoise(self, z: Tensor, step: Step, **condition: Tensor) -> Tensor:
+        timesteps = torch.full((len(z),), step.t, device=z.device)
+        output: Tensor = self.denoiser(z.to(self.dtype), timesteps, **condition).sample.float()
+        return step.signal * output + step.noise * z if self._predicts == "v_prediction" else output
 
 
-class PixelPrior(_Pipeline):
-    """An unconditional DDPM. It edits the band that it can see, and the photo keeps its finer detail."""
+class Ddpm(_Pipeline, PixelPrior):
+    abilities = frozenset({"pixels", "unconditional"})
 
     def __init__(self, folder: Path) -> None:
-        super().__init__(folder, UNet2DModel)
-        self._native_size: int = UNet2DModel.load_config(_component(folder, "unet"))["sample_size"]
+        super().__init__(folder, UNet2DModel.from_pretrained(_component(folder, "unet")))
 
-    def encode(self, images: Tensor, size: int | None = None) -> tuple[Tensor, Decoder]:
-        clean = 2 * resize(images, size or self._native_size) - 1
-
-        def decode(z: Tensor) -> Tensor:
-            return (images + resize((z - clean) / 2, images.shape[-2:], "bicubic")).clamp(0, 1)
-
-        return clean, decode
-
-    def predict(self, z: Tensor, step: Step) -> Tensor:
-        return self._epsilon(z, step)
+    def outputs(self, z: Tensor, step: Step, condition: Tensor | None) -> Tensor:
+        return self._denoise(z, step)
 
 
-class StableDiffusion(_Pipeline):
-    """Stable Diffusion 1.x or 2, under the empty prompt. By default it works at the images' own size."""
-
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder, UNet2DConditionModel)
-        self.vae: Any = AutoencoderKL.from_pretrained(folder / "vae")
-        tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
-        text_encoder = CLIPTextModel.from_pretrained(folder / "text_encoder", dtype=torch.float32)
-        tokens = tokenizer("", padding="max_length", return_tensors="pt").input_ids
-        with torch.no_grad():
-            self.empty_prompt = torch.nn.Buffer(text_encoder(tokens).last_hidden_state)
+class _Latent(_Pipeline):
+    def __init__(self, folder: Path, denoiser: Any) -> None:
+        vae: Any = AutoencoderKL.from_pretrained(folder / "vae")
+        super().__init__(folder, denoiser, 2 ** (len(vae.config.block_out_channels) - 1))
+        self.vae = vae
 
     def encode(self, images: Tensor, size: int | None = None) -> tuple[Tensor, Decoder]:
         scale = self.vae.config.scaling_factor
@@ -87,8 +76,56 @@ class StableDiffusion(_Pipeline):
 
         return clean, decode
 
-    def predict(self, z: Tensor, step: Step) -> Tensor:
-        return self._epsilon(z, step, self.empty_prompt.expand(len(z), -1, -1))
+
+class StableDiffusion(_Latent, TextPrior):
+    """Stable Diffusion 1.x or 2. By default it works at the images' own size."""
+
+    def __init__(self, folder: Path) -> None:
+        from transformers import AutoTokenizer, CLIPTextModel
+
+        super().__init__(folder, UNet2DConditionModel.from_pretrained(folder / "unet"))
+        self.tokenizer = AutoTokenizer.from_pretrained(folder / "tokenizer")
+        self.text_encoder = CLIPTextModel.from_pretrained(folder / "text_encoder", dtype=torch.float32)
+        self.empty_prompt = torch.nn.Buffer(self.embed([""]).tokens)
+
+    @torch.no_grad()
+    def embed(self, texts: Sequence[str]) -> Prompts:
+        tokens = self.tokenizer(
+            list(texts),
+            padding="max_length",
+            truncation=True,
+            return_special_tokens_mask=True,
+            return_tensors="pt",
+        ).to(self.text_encoder.device)
+        encoded = self.text_encoder(tokens.input_ids)
+        return Prompts(
+            encoded.last_hidden_state.float(), tokens.special_tokens_mask == 0, encoded.pooler_output.float()
+        )
+
+    def outputs(self, z: Tensor, step: Step, condition: Tensor | None) -> Tensor:
+        prompt = self.empty_prompt.expand(len(z), -1, -1) if condition is None else condition
+        return self._denoise(z, step, encoder_hidden_states=prompt.to(self.dtype))
+
+
+class Dit(_Latent):
+    """A class-conditional diffusion transformer, which works at one size only."""
+
+    abilities = frozenset({"unconditional", "classes"})
+
+    def __init__(self, folder: Path) -> None:
+        transformer: Any = DiTTransformer2DModel.from_pretrained(folder / "transformer")
+        super().__init__(folder, transformer)
+        self._null_class: int = transformer.config.num_embeds_ada_norm
+
+    def encode(self, images: Tensor, size: int | None = None) -> tuple[Tensor, Decoder]:
+        return super().encode(images, self.native_size)
+
+    def condition(self, labels: Tensor, texts: Sequence[str]) -> Tensor:
+        return labels
+
+    def outputs(self, z: Tensor, step: Step, condition: Tensor | None) -> Tensor:
+        null = torch.full((len(z),), self._null_class, device=z.device)
+        return self._denoise(z, step, class_labels=null if condition is None else condition)
 
 
 def _component(folder: Path, name: str) -> Path:

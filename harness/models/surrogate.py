@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from .classifier import Classifier
+from .saliency import Method, saliency
 
 
 class Surrogate(nn.Module):
@@ -16,6 +17,7 @@ class Surrogate(nn.Module):
         super().__init__()
         self.members = nn.ModuleList(members)
         self.task = members[0].task
+        self.classes = members[0].classes or []
         self.gradients = 0
         """Backward passes so far, one for each image and member."""
 
@@ -32,6 +34,36 @@ class Surrogate(nn.Module):
     def margin(self, images: Tensor, batch: Batch) -> Tensor:
         """Like `loss`, but it does not saturate on confident images: log-odds for classifiers."""
         return self.task.margin(self(images), batch)
+
+    def aimed_loss(self, images: Tensor, batch: Batch) -> Tensor:
+        """For attacks that need a target: log p(target), or in an untargeted run log p(runner-up)."""
+        return self.task.aimed_loss(self(images), batch)
+
+    @torch.no_grad()
+    def is_fooled(self, images: Tensor, batch: Batch) -> Tensor:
+        """Per image, whether the run's goal is met."""
+        verdicts = self.task.judge(self(images), batch)
+        met = [not each.correct if batch.targets is None else each.on_target for each in verdicts]
+        return torch.tensor(met, device=images.device)
+
+    def saliency(self, batch: Batch, method: Method, channels: int | None = None) -> Tensor:
+        """N×1×H×W in [0, 1]: where each clean image shows its true class. An ensemble's maps are averaged.
+
+        Score-CAM costs a forward pass for each channel; `channels` keeps only the most active.
+        """
+
+        def of(member: nn.Module, one: Batch) -> Tensor:
+            self.gradients += 1
+            return saliency(
+                member, lambda x: self.task.evidence(member(x), one), one.images, method, channels
+            )
+
+        maps = [torch.cat([of(member, batch[[row]]) for row in range(len(batch))]) for member in self.members]
+        return torch.stack(maps).mean(0)
+
+    def names(self, labels: Tensor) -> list[str]:
+        """Each class's name, for prompts."""
+        return [self.classes[label].partition(",")[0] for label in labels.tolist()]
 
     def _count(self, gradient: Tensor) -> None:
         self.gradients += len(gradient) * len(self.members)

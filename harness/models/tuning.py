@@ -55,7 +55,7 @@ def tune_for_gradients(model: Classifier, dtype: torch.dtype, name: str) -> Clas
 
 
 def tune_prior(prior: Prior, device: torch.device, dtype: torch.dtype) -> Prior:
-    return prior.eval().requires_grad_(False).to(device, dtype, memory_format=torch.channels_last)
+    return prior.eval().requires_grad_(False).to(device, dtype).to(memory_format=torch.channels_last)
 
 
 def probe(model: Classifier) -> Tensor:

@@ -1,5 +1,6 @@
-"""Finding a checkpoint on disk or on the Hugging Face hub, and saying exactly which it is."""
+"""Finding a checkpoint on disk, on the Hugging Face hub or at a URL, and saying exactly which it is."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -7,19 +8,23 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import huggingface_hub as hub
+import pooch
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, DryRunError
 from tqdm.auto import tqdm
 
 from ..errors import Unusable
 from ..keys import digest, digest_file
 
+pooch.get_logger().setLevel(logging.WARNING)
+
 
 class Weights:
     """Marks a parameter as a checkpoint: `weights: Annotated[Path, Weights("model.safetensors")]`.
 
-    The user gives a local path or a hub id, and the function gets a local path. The patterns
+    The user gives a local path, a hub id or a URL, and the function gets a local path. The patterns
     select the files to download. The checkpoint's identity becomes part of every result's key.
     """
 
@@ -31,7 +36,7 @@ class Weights:
 class Checkpoint:
     location: str
     fingerprint: str
-    """`repository@revision`, or a digest of the local files."""
+    """`repository@revision`, a URL, or a digest of the local files."""
     patterns: tuple[str, ...] = ()
     path: Path | None = None
     download_bytes: int = 0
@@ -39,6 +44,14 @@ class Checkpoint:
     def fetch(self) -> Path:
         if self.path:
             return self.path
+        if _is_url(self.location):
+            with _reaching(self.location):
+                file = _download_path(self.location)
+                return Path(
+                    pooch.retrieve(
+                        self.location, None, file.name, file.parent, progressbar=sys.stderr.isatty()
+                    )
+                )
         with _reaching(self.location):
             # The hub's own bars are turned off, since they also show when there is nothing to download.
             bars = tqdm if self.download_bytes and sys.stderr.isatty() else None
@@ -48,11 +61,13 @@ class Checkpoint:
 
 def locate(location: str, weights: Weights) -> Checkpoint:
     """Identify a checkpoint without downloading it. A cached one needs no network."""
+    if _is_url(location):
+        return _locate_url(location)
     path = Path(location).expanduser()
     if path.exists():
         return Checkpoint(location, _local_digest(path, weights), path=path.resolve())
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location):
-        raise Unusable(f"{location} is neither a file, a folder nor a hub id.")
+        raise Unusable(f"{location} is neither a file, a folder, a hub id nor a URL.")
     patterns = list(weights.patterns)
     with suppress(OSError, CachedRepoTreeNotFoundError):
         # Only with the listing can the hub library tell a whole snapshot from a part of one.
@@ -69,6 +84,23 @@ def locate(location: str, weights: Weights) -> Checkpoint:
         raise Unusable(f"{location} has no file that matches {', '.join(patterns)}.")
     size = sum(file.file_size or 0 for file in files if file.will_download)
     return Checkpoint(location, f"{location}@{files[0].commit_hash}", weights.patterns, download_bytes=size)
+
+
+def _is_url(location: str) -> bool:
+    return location.startswith(("https://", "http://"))
+
+
+def _download_path(url: str) -> Path:
+    return Path(pooch.os_cache("adversarial-harness"), f"{digest(url)[:8]}-{url.rpartition('/')[2]}")
+
+
+def _locate_url(url: str) -> Checkpoint:
+    if (file := _download_path(url)).exists():
+        return Checkpoint(url, url, path=file)
+    with _reaching(url), urlopen(Request(url, method="HEAD"), timeout=30) as response:
+        if response.headers.get_content_type() == "text/html":
+            raise ValueError("it is a web page, not a checkpoint")
+        return Checkpoint(url, url, download_bytes=int(response.headers.get("Content-Length", 1)))
 
 
 def _cached(location: str, patterns: list[str]) -> Checkpoint:

@@ -2,11 +2,12 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from ..diffusion.prior import Ability
 from ..errors import HarnessError, unknown
 from .code import Code
 from .parameters import Parameter, parameters_of
@@ -29,6 +30,10 @@ class Component:
     deviations: Sequence[str] = ()
     defaults: Values = field(default_factory=dict)
     presets: Mapping[str, Values] = field(default_factory=dict)
+    needs: Collection[Ability] = ()
+    """What its prior must be able to do."""
+    abilities: Collection[Ability] | None = None
+    """For a prior, what it can do, if that is known before it loads."""
     member: Callable[[str], Values] | None = None
     """For a family such as `timm:`, the defaults of the member with a given suffix."""
 
@@ -51,6 +56,7 @@ class Attack(Component):
     goals: Sequence[Goal] = ("untargeted", "targeted")
     control: "Attack | None" = None
     batch_size: int | None = None
+    from_noise: bool = False
 
     @property
     def uses_surrogate(self) -> bool:

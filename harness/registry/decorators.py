@@ -1,9 +1,10 @@
 """The decorators that register a function. Each returns it unchanged."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypedDict, TypeVar, Unpack
 
+from ..diffusion.prior import Ability
 from ..errors import HarnessError
 from .code import Code
 from .components import Attack, Component, Goal, Kind, Norm, Values, Victim, add
@@ -30,6 +31,7 @@ class Details(TypedDict, total=False):
     deviations: Sequence[str]
     defaults: Values
     presets: Mapping[str, Values]
+    needs: Collection[Ability]
     member: Callable[[str], Values]
 
 
@@ -38,21 +40,46 @@ def attack(
     *,
     norm: Norm = "linf",
     goals: Sequence[Goal] = ("untargeted", "targeted"),
-    control: Callable[..., Any] | None = None,
+    control: Callable[..., Any] | Values | None = None,
     batch_size: int | None = None,
+    from_noise: bool = False,
     **details: Unpack[Details],
 ) -> Decorator:
     """Register `function(batch, surrogate, *, parameters…) -> images`.
 
     `norm` is that of the budget, if there is a parameter named `epsilon`. `control` is the same
-    sampler with the attack terms off; it gets the attack's value for each parameter that they share.
-    `batch_size` is the most images that the function can take at once.
+    sampler with the attack terms off: either the parameter values that turn them off, or a function,
+    which gets the attack's value for each parameter that they share.
+    `batch_size` is the most images that the function can take at once. With `from_noise`, or with
+    a parameter `reference` that is false, it generates new images, which are scored against its control's.
     """
     if norm not in ("linf", "l2"):
         raise HarnessError(f"The norm of {name!r} must be 'linf' or 'l2', not {norm!r}.")
-    matched = control and Attack(kind="attack", name=CONTROL, function=control, code=Code.of(control))
-    extras = {"norm": norm, "goals": goals, "control": matched, "batch_size": batch_size}
-    return _register(Attack, "attack", name, **extras, **details)
+
+    def decorate(function: Function) -> Function:
+        matched = None
+        if control is not None:
+            sampler, off = (control, {}) if callable(control) else (function, control)
+            matched = Attack(
+                kind="attack",
+                name=CONTROL,
+                function=sampler,
+                code=Code.of(sampler),
+                defaults=off,
+                from_noise=from_noise,
+                batch_size=None if callable(control) else batch_size,
+            )
+        extras = {
+            "norm": norm,
+            "goals": goals,
+            "control": matched,
+            "batch_size": batch_size,
+            "from_noise": from_noise,
+        }
+        return _register(Attack, "attack", name, **extras, **details)(function)
+
+    _check_named("attack", name)
+    return decorate
 
 
 def victim(
@@ -67,9 +94,11 @@ def defense(name: str, **details: Unpack[Details]) -> Decorator:
     return _register(Component, "defense", name, **details)
 
 
-def prior(name: str, **details: Unpack[Details]) -> Decorator:
+def prior(
+    name: str, *, abilities: Collection[Ability] | None = None, **details: Unpack[Details]
+) -> Decorator:
     """Register `function(*, weights) -> Prior`."""
-    return _register(Component, "prior", name, **details)
+    return _register(Component, "prior", name, abilities=abilities, **details)
 
 
 def dataset(name: str, **details: Unpack[Details]) -> Decorator:
@@ -78,8 +107,7 @@ def dataset(name: str, **details: Unpack[Details]) -> Decorator:
 
 
 def _register(shape: type[Component], kind: Kind, name: str, **fields: Any) -> Decorator:
-    if not isinstance(name, str):
-        raise HarnessError(f'The decorator needs a name: @harness.{kind}("my-{kind}").')
+    _check_named(kind, name)
 
     def decorate(function: Function) -> Function:
         if kind in _POSITIONAL:
@@ -91,3 +119,8 @@ def _register(shape: type[Component], kind: Kind, name: str, **fields: Any) -> D
         return function
 
     return decorate
+
+
+def _check_named(kind: Kind, name: object) -> None:
+    if not isinstance(name, str):
+        raise HarnessError(f'The decorator needs a name: @harness.{kind}("my-{kind}").')

@@ -50,7 +50,7 @@ class Generate:
     def prepare(self, loader: Loader) -> Work:
         attack, device = self.method.spec, loader.hardware.device
         surrogates = [loader.surrogate(self.method.surrogate)] if attack.uses_surrogate else []
-        arguments = loader.arguments(self.method.attack)
+        arguments, from_noise = loader.arguments(self.method.attack), self.method.attack.from_noise
 
         def finish(image: Tensor, clean: Tensor) -> Tensor:
             if "epsilon" in arguments:
@@ -59,6 +59,8 @@ class Generate:
 
         def generate(pictures: Sequence[Picture]) -> list[Result]:
             batch = _batch(pictures, device, self.seed, "attack")
+            if from_noise:
+                batch.images.fill_(0.5)
             clean = batch.images.clone()
             started, counted = time.perf_counter(), sum(each.gradients for each in surrogates)
             with _seeded(pictures, self.seed, "attack"), torch.enable_grad():
@@ -72,9 +74,8 @@ class Generate:
             for image, original in zip(check_batch(proposed, clean, same_size=True), clean, strict=True):
                 try:
                     rounded = finish(image, original) / 255
-                    results.append(
-                        {"png": to_png(to_bytes(rounded)), **cost, **distortion(rounded, original)}
-                    )
+                    measured = {} if from_noise else distortion(rounded, original)
+                    results.append({"png": to_png(to_bytes(rounded)), **cost, **measured})
                 except InvalidImage as error:
                     results.append({"error": describe(error)})
             return results

@@ -32,12 +32,12 @@ class Measuring:
             select(schema.trials.c.set_metrics).where(schema.trials.c.id == trial.id)
         )
         notes = notes or {}
-        for metric in metrics:
+        for metric in (name.replace("-", "_") for name in metrics):
             if metric not in self._missing:
                 try:
                     if metric in SET_METRICS:
                         notes[metric] = self._of_set(metric, trial, notes.get(metric, {}))
-                    else:
+                    elif trial.baseline == self._clean:  # a generated image has no original to pair with
                         self._of_images(metric, trial)
                         notes.pop(metric, None)
                     continue
@@ -73,8 +73,12 @@ class Measuring:
             return {"images": count, "note": f"withheld: needs {fewest} images, has {count}"}
         if stored.get("images") == count and "value" in stored:
             return stored
-        made, clean = self._features_of(network, trial.method), self._features_of(network, self._clean)
-        pairs = [torch.stack([features[sample] for sample in made]) for features in (made, clean)]
+        reference = self._clean if self.bench.selection.has_photos else trial.baseline
+        made, usual = self._features_of(network, trial.method), self._features_of(network, reference)
+        pairs = [
+            torch.stack([features[sample] for sample in made if sample in usual])
+            for features in (made, usual)
+        ]
         return {"images": count, "value": distance(*pairs)}
 
     def _features_of(self, network: type[nn.Module], method: int) -> dict[int, Tensor]:

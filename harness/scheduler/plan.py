@@ -88,7 +88,15 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> 
     registry.load_plugins(request.plugin)
     hardware = Hardware.choose(request.device, request.precision, request.batch_size)
     preset = request.preset or ("paper" if hardware.device.type == "cuda" else "small")
-    planner = _Planner(request, Configurator(request.set, preset))
+    selection = select(
+        request.dataset,
+        offset=request.offset,
+        limit=request.limit,
+        size=request.size,
+        crop=request.crop,
+        target_seed=request.seed if request.targeted else None,
+    )
+    planner = _Planner(request, Configurator(request.set, preset), selection)
     imported_names = {name for name, _ in imports} - registry.everything("attack").keys()
     methods = planner.methods(
         [name for name in request.attack if name not in imported_names], [*imported_names]
@@ -98,14 +106,6 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> 
     planner.configurator.check_all_used()
     if len(methods) * len(victims) * len(defenses) > MOST_CELLS:
         raise HarnessError(f"This grid has more than {MOST_CELLS:,} cells, the limit for one run. Split it.")
-    selection = select(
-        request.dataset,
-        offset=request.offset,
-        limit=request.limit,
-        size=request.size,
-        crop=request.crop,
-        target_seed=request.seed if request.targeted else None,
-    )
     imported = []
     for name in (name for name in request.attack if name in imported_names):
         if (name, selection.source) not in imports:
@@ -135,8 +135,9 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> 
 
 
 class _Planner:
-    def __init__(self, request: Request, configurator: Configurator) -> None:
+    def __init__(self, request: Request, configurator: Configurator, selection: Selection) -> None:
         self.request = request
+        self.selection = selection
         self.configurator = configurator
         self._models: dict[str, list[Setting]] = {}
 
@@ -156,7 +157,7 @@ class _Planner:
                 raise HarnessError(
                     f"{attack.name} cannot run {goal}. It supports: {', '.join(attack.goals)}."
                 )
-            for setting, surrogate in product(self.configurator.settings(attack), self._surrogates(attack)):
+            for setting, surrogate in product(self._settings(attack), self._surrogates(attack)):
                 control = None
                 if attack.control:
                     control = add(self.configurator.control(attack.control, setting), surrogate)
@@ -164,6 +165,20 @@ class _Planner:
         return sorted(
             distinct.values(), key=lambda each: (each.surrogate_name or "", each.attack.row["prior"] or "")
         )
+
+    def _settings(self, attack: Attack) -> list[Setting]:
+        photos = self.selection.has_photos
+        no_reference = {} if photos or "reference" not in attack.parameters else {"reference": False}
+        settings = self.configurator.settings(attack, **no_reference)
+        if not photos and not all(setting.from_noise for setting in settings):
+            raise HarnessError(
+                f"{attack.name} changes photos, and the dataset {self.selection.name} has none."
+            )
+        if not attack.control and any(setting.from_noise for setting in settings):
+            raise HarnessError(
+                f"{attack.name} generates from noise, so it needs a control to be scored against."
+            )
+        return settings
 
     def _surrogates(self, attack: Attack) -> Iterator[tuple[Setting, ...]]:
         if not attack.uses_surrogate:

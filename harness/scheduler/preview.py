@@ -8,7 +8,6 @@ from sqlalchemy import Table
 from ..analysis.formats import aligned
 from ..analysis.labels import with_settings
 from ..analysis.sheets import ABSENT
-from ..data.images import decode
 from ..data.selection import check_each
 from ..store import schema
 from ..store.ledger import Ledger
@@ -26,7 +25,8 @@ def preview(plan: Plan, records: Records, ledger: Ledger | None) -> pd.DataFrame
     samples = plan.selection.samples
     known = ledger.find(schema.samples, [sample.key for sample in samples]) if ledger else {}
     check_each(
-        lambda sample: decode(sample.path).size, [sample for sample in samples if sample.key not in known]
+        lambda sample: len(plan.selection.clean_png(sample)),
+        [sample for sample in samples if sample.key not in known],
     )
     ids = set(known.values())
     victims = stored(schema.victims, *map(records.victim, plan.victims))

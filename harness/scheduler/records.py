@@ -30,6 +30,7 @@ _NO_ATTACK: Record = {
     "members": [],
     "targeted": False,
     "adaptive": False,
+    "from_noise": False,
 }
 
 
@@ -69,6 +70,7 @@ class Records:
             "key": digest(method.attack.key, [member["key"] for member in members], how, norm, versions),
             "control": method.spec.function.__name__ if method.attack.name == CONTROL else None,
             "norm": norm,
+            "from_noise": method.attack.from_noise,
             "surrogate": method.surrogate_name,
             "members": members,
         }

@@ -129,6 +129,7 @@ def _execute(plan: Plan, ledger: Ledger) -> int:
     )
     for checkpoint in plan.downloads:
         checkpoint.fetch()
+    stages.screen_priors()
     stages.screen_models()
     # The command names the victims that took part, so that it works as printed.
     command = plan.request.model_copy(

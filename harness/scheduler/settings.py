@@ -2,8 +2,8 @@
 
 import json
 import uuid
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import product
 from math import prod
@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import registry
+from ..diffusion.prior import ABILITIES, Ability
 from ..errors import HarnessError, Unusable, unknown
 from ..keys import VERSIONS, digest, digest_file
 from ..models.weights import Checkpoint, locate
@@ -72,6 +73,28 @@ class Setting:
         }
 
     @property
+    def from_noise(self) -> bool:
+        attack = self.component
+        return isinstance(attack, Attack) and (attack.from_noise or self.values.get("reference") is False)
+
+    def check_prior(self, name: str, abilities: Collection[Ability]) -> None:
+        """Refuse the prior in that parameter if it cannot do what is needed of it."""
+        needs: set[Ability] = (
+            {*self.component.needs, "classes"} if self.from_noise else set(self.component.needs)
+        )
+        if lacking := needs.difference(abilities):
+            serving = [
+                each.name
+                for each in registry.everything("prior").values()
+                if needs <= set(each.abilities or ())
+            ]
+            wanted = " and ".join(ABILITIES[each] for each in sorted(lacking))
+            raise HarnessError(
+                f"{self.name} needs a prior that {wanted}, unlike {self.values[name]}. "
+                f"These would serve, with --set {self.name}.{name}=NAME: {', '.join(serving)}."
+            )
+
+    @property
     def changed(self) -> dict[str, Any]:
         return {
             name: self.params[name] for name, value in self.values.items() if value != self.defaults.get(name)
@@ -103,13 +126,15 @@ class Configurator:
         """Every parameter's values, as `--set` would give them."""
         self._locate = cache(locate)
 
-    def settings(self, component: Component) -> list[Setting]:
-        """One setting for each combination of the swept values."""
+    def settings(self, component: Component, **defaults: Any) -> list[Setting]:
+        """One setting for each combination of the swept values. `defaults` replace the preset's."""
         self.seen.add(component.name)
         given = self.given.get(component.name, {})
         for name in given.keys() - component.parameters.keys():
             raise unknown(f"parameter of {component.name}", name, component.parameters)
-        choices = {name: [value] for name, value in component.defaults_under(self.preset).items()} | given
+        choices = {
+            name: [value] for name, value in (component.defaults_under(self.preset) | defaults).items()
+        } | given
         for name in component.parameters.keys() - choices.keys():
             raise HarnessError(f"{component.name} needs --set {component.name}.{name}=VALUE.")
         if prod(map(len, choices.values())) > MOST_SETTINGS:
@@ -119,45 +144,50 @@ class Configurator:
         names = list(component.parameters)
         combinations = product(*(choices[name] for name in names))
         made = [self._setting(component, dict(zip(names, values, strict=True))) for values in combinations]
-        for name in names if component.kind != "victim" else given:
+        for name in names if component.kind in ("attack", "defense") else given:
             distinct = {json.dumps(setting.params[name]): setting.params[name] for setting in made}
             self.spelled[f"{component.name}.{name}"] = list(distinct.values())
         return list({setting.key: setting for setting in made}.values())
 
     def control(self, control: Attack, attack: Setting) -> Setting:
         shared = {name: value for name, value in attack.values.items() if name in control.parameters}
-        return self._setting(control, control.defaults_under(self.preset) | shared)
+        return self._setting(control, {**control.defaults_under(self.preset), **shared, **control.defaults})
 
     def check_all_used(self) -> None:
         for name in self.given.keys() - self.seen:
             raise unknown("--set name, for this run,", name, self.seen)
 
     def _setting(self, component: Component, raw: Mapping[str, Any]) -> Setting:
-        values, checkpoints, priors = {}, {}, {}
+        values, checkpoints = {}, {}
         for name, parameter in component.parameters.items():
             names_a_place = parameter.weights or parameter.is_prior
             given = str(raw[name]) if names_a_place and isinstance(raw[name], Path) else raw[name]
-            values[name] = value = parameter.validate(given)
+            values[name] = parameter.validate(given)
             if parameter.weights:
-                checkpoints[name] = self._locate(value, parameter.weights)
-            elif parameter.is_prior and self._with_priors:
-                priors[name] = self._prior(value, parameter.name)
+                checkpoints[name] = self._locate(values[name], parameter.weights)
         if isinstance(component, Attack) and "epsilon" in values:
             _check_budget(component, values["epsilon"])
-        return Setting(component, values, checkpoints, priors, component.defaults_under(self.preset))
+        setting = Setting(component, values, checkpoints, {}, component.defaults_under(self.preset))
+        names = [name for name, each in component.parameters.items() if each.is_prior and self._with_priors]
+        return replace(setting, priors={name: self._prior(setting, name) for name in names})
 
-    def _prior(self, name: str, option: str) -> Setting:
+    def _prior(self, user: Setting, parameter: str) -> Setting:
+        name = user.values[parameter]
         is_place = name not in registry.everything("prior") and ("/" in name or Path(name).exists())
-        component = registry.find(
-            "prior", f"diffusers:{name}" if is_place and not name.startswith("diffusers:") else name
-        )
+        prior = registry.find("prior", "diffusers:" + name.removeprefix("diffusers:") if is_place else name)
+        if prior.abilities is not None:
+            user.check_prior(parameter, prior.abilities)
         try:
-            return self._setting(component, component.defaults_under(self.preset))
+            setting, *others = self.settings(prior)
         except Unusable as error:
+            option = f"{user.name}.{parameter}=FOLDER" if is_place else f"{name}.weights=PATH"
             raise HarnessError(
-                f"The prior {name} cannot be had. {error} Give a local copy with --set {option}=FOLDER, "
+                f"The prior {name} cannot be had. {error} Give a local copy with --set {option}, "
                 "or use the small prior with --preset small."
             ) from error
+        if others:
+            raise HarnessError(f"The parameters of the prior {name} cannot be swept.")
+        return setting
 
 
 def _check_budget(attack: Attack, epsilon: object) -> None:

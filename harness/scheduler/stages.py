@@ -63,6 +63,18 @@ class Stages:
         if not self.victims:
             raise HarnessError("None of the victims can take part.")
 
+    def screen_priors(self) -> None:
+        """A prior named by folder or hub id shows only when it loads what it can do."""
+        for user in [*(method.attack for method in self.plan.methods), *filter(None, self.plan.defenses)]:
+            for name, prior in user.priors.items():
+                abilities = prior.component.abilities
+                if abilities is None:
+                    user.check_prior(name, abilities := self.loader.prior(prior).abilities)
+                if "classes" in abilities and "text" not in abilities and self.plan.selection.classes:
+                    raise HarnessError(
+                        f"The prior {prior.name} knows ImageNet's classes, not this dataset's."
+                    )
+
     def _screen(self, model: Setting) -> int:
         record = self.records.victim(model)
         known = self.ledger.rows(
@@ -76,6 +88,8 @@ class Stages:
                     "counted from 0."
                 )
         (victim,) = self.ledger.add(schema.victims, [{**record, "classes": classes}])
+        if not self.plan.selection.has_photos:
+            return victim
         first = dict(islice(self.bench.samples.items(), _SCREENED_IMAGES))
         waiting = self._unjudged(self.clean, victim, self.undefended)
         if waiting := {number: waiting[number] for number in first if number in waiting}:
@@ -100,8 +114,15 @@ class Stages:
         self.defenses = dict(zip(plan.defenses, defenses, strict=True))
         sources: list[Method | Imported] = [*plan.methods, *plan.imported]
         methods = ledger.add(schema.methods, [self.records.method(source) for source in sources])
-        rows = [{"method_id": method, "selection_id": selection} for method in methods]
-        self.trials = dict(zip(sources, map(Trial, ledger.add(schema.trials, rows), methods), strict=True))
+        ids = dict(zip(sources, methods, strict=True))
+        generated = {ids[each]: ids[each.control or each] for each in plan.methods if each.attack.from_noise}
+        baselines = [generated.get(method, self.clean) for method in methods]
+        rows = [
+            {"method_id": method, "selection_id": selection, "baseline_id": baseline}
+            for method, baseline in zip(methods, baselines, strict=True)
+        ]
+        trials = map(Trial, ledger.add(schema.trials, rows), methods, baselines)
+        self.trials = dict(zip(sources, trials, strict=True))
         controlled = [(method, method.control) for method in plan.methods if method.control]
         ledger.amend(
             schema.trials, {self.trials[a].id: {"control_id": self.trials[b].id} for a, b in controlled}
@@ -190,12 +211,14 @@ class Stages:
     def pack(self, cells: Sequence[Cell] | None = None) -> None:
         """Bring the copies that reports read up to date."""
         started = time.monotonic()
-        self.ledger.pack(self.cells if cells is None else cells, self.clean, list(self.bench.samples))
+        self.ledger.pack(self.cells if cells is None else cells, list(self.bench.samples))
         self._packed_at = time.monotonic() + 50 * (time.monotonic() - started)
 
     @property
     def _methods(self) -> list[int]:
-        return [self.clean, *(trial.method for trial in self.trials.values())]
+        return list(
+            dict.fromkeys(each for trial in self.trials.values() for each in (trial.baseline, trial.method))
+        )
 
     def _undefended(self, method: int, defense: int) -> Images:
         done = self.ledger.images(method, defense)

@@ -1,6 +1,7 @@
 """What a run reads from the store and writes to it."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import JSON, ColumnElement, Row, Select, Table, case, func, literal, select, true, update
@@ -26,6 +27,8 @@ Values = Mapping[str, Any]
 class Trial(NamedTuple):
     id: int
     method: int
+    baseline: int
+    """The method whose images show what the victims said before the attack."""
 
 
 class Cell(NamedTuple):
@@ -116,7 +119,7 @@ class Ledger:
         )
         return dict(map(tuple, self.rows(query)))
 
-    def pack(self, listed: Sequence[Cell], clean: int, order: Sequence[int]) -> None:
+    def pack(self, listed: Sequence[Cell], order: Sequence[int]) -> None:
         """Rewrite the packed copies of these cells and of their trials."""
         for trial in {cell.trial for cell in listed}:
             query = select(examples.c.sample_id, *examples.c[METRICS]).where(
@@ -130,13 +133,11 @@ class Ledger:
             outcomes = self.outcomes(method, victim, defense)
             return bytes(outcomes.get(sample, 0) for sample in order)
 
-        before = {
-            judge: in_order(clean, *judge) for judge in {(cell.victim, cell.defense) for cell in listed}
-        }
+        before = cache(in_order)
         packed = {}
         for cell, trial, victim, defense in listed:
             after = in_order(trial.method, victim, defense)
-            packed[cell] = {"outcomes": bytes(map(_paired, before[victim, defense], after))}
+            packed[cell] = {"outcomes": bytes(map(_paired, before(trial.baseline, victim, defense), after))}
         self.amend(cells, packed)
 
 

@@ -99,6 +99,7 @@ methods = _keyed(
     _required("members", JSON),  # the surrogate's models, each described as in `victims`
     _required("targeted", Boolean),
     _required("adaptive", Boolean),
+    _required("from_noise", Boolean),  # its images are scored against its control's, not the clean ones
     Column("seed", Integer),
     Column("precision", Text),
 )
@@ -153,6 +154,7 @@ trials = _numbered(
     "trials",
     _link("method_id", "methods"),
     _link("selection_id", "selections"),
+    _link("baseline_id", "methods"),  # "clean", or for images generated from noise the control
     Column("control_id", ForeignKey("trials.id", ondelete="SET NULL")),
     Column("set_metrics", JSON(none_as_null=True)),
     Column("metrics", LargeBinary),

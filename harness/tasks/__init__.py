@@ -25,4 +25,10 @@ class Task(Protocol):
     def margin(self, outputs: Tensor, batch: Batch) -> Tensor:
         """An objective with the same aim that never saturates. It is near zero at the decision boundary."""
 
+    def aimed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        """The targeted objective. In an untargeted run it aims at the nearest wrong answer."""
+
+    def evidence(self, outputs: Tensor, one: Batch) -> Tensor:
+        """How strongly each output supports the true answer of the batch's one image."""
+
     def judge(self, outputs: Tensor, batch: Batch) -> list[Verdict]: ...

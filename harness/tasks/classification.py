@@ -23,6 +23,15 @@ class Classification:
             return _log_odds(outputs, batch.targets)
         return -_log_odds(outputs, batch.labels)
 
+    def aimed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        runner_up = outputs.scatter(1, batch.labels[:, None], -math.inf).argmax(1)
+        return -F.cross_entropy(
+            outputs, runner_up if batch.targets is None else batch.targets, reduction="none"
+        )
+
+    def evidence(self, outputs: Tensor, one: Batch) -> Tensor:
+        return outputs[:, one.labels[0]]
+
     def judge(self, outputs: Tensor, batch: Batch) -> list[Verdict]:
         answers = outputs.argmax(1)
         confidences = outputs.softmax(1).amax(1)

@@ -46,6 +46,7 @@ def upgrade() -> None:
         sa.Column("members", sa.JSON(), nullable=False),
         sa.Column("targeted", sa.Boolean(), nullable=False),
         sa.Column("adaptive", sa.Boolean(), nullable=False),
+        sa.Column("from_noise", sa.Boolean(), nullable=False),
         sa.Column("seed", sa.Integer(), nullable=True),
         sa.Column("precision", sa.Text(), nullable=True),
         sa.PrimaryKeyConstraint("id", name=op.f("pk_methods")),
@@ -133,9 +134,13 @@ def upgrade() -> None:
         sa.Column("id", sa.Integer(), nullable=False),
         sa.Column("method_id", sa.Integer(), nullable=False),
         sa.Column("selection_id", sa.Integer(), nullable=False),
+        sa.Column("baseline_id", sa.Integer(), nullable=False),
         sa.Column("control_id", sa.Integer(), nullable=True),
         sa.Column("set_metrics", sa.JSON(none_as_null=True), nullable=True),
         sa.Column("metrics", sa.LargeBinary(), nullable=True),
+        sa.ForeignKeyConstraint(
+            ["baseline_id"], ["methods.id"], name=op.f("fk_trials_baseline_id"), ondelete="CASCADE"
+        ),
         sa.ForeignKeyConstraint(
             ["control_id"], ["trials.id"], name=op.f("fk_trials_control_id"), ondelete="SET NULL"
         ),

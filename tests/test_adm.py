@@ -1,0 +1,109 @@
+"""OpenAI's checkpoint format, against reference outputs for stand-in weights."""
+
+import json
+import runpy
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from conftest import SHARED
+
+from harness.diffusion.adm import ConditionalAdm, load_classifier, load_unet
+from harness.errors import Unusable
+from harness.models.weights import Weights, locate
+
+KNOWN = SHARED / "known-answers"
+known_answers = pytest.mark.skipif(not KNOWN.exists(), reason="the reference outputs are not here")
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Write a manifest's stand-in weights as a file, `narrower` times narrower than the real network."""
+
+    def write(name, narrower=1):
+        fill, manifest = (
+            runpy.run_path(str(KNOWN / "fill.py")),
+            json.loads((KNOWN / f"{name}.json").read_text()),
+        )
+        for key, shape in manifest["shapes"].items():
+            manifest["shapes"][key] = [side // narrower if side % 128 == 0 else side for side in shape]
+        torch.save(fill["state_dict"](manifest), tmp_path / name)
+        return tmp_path / name, fill["inputs"](manifest), partial(fill["check"], manifest)
+
+    yield write
+    for file in tmp_path.glob("adm_*"):
+        file.unlink()  # gigabytes, which pytest would keep
+
+
+@known_answers
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["adm_uncond", "adm_cond"])
+def test_the_denoisers_reproduce_the_reference(checkpoint, name):
+    file, inputs, check = checkpoint(name)
+    check(load_unet(file)(*inputs).sample)
+
+
+@known_answers
+@torch.no_grad()
+def test_the_noisy_classifier_reproduces_the_reference(checkpoint):
+    file, inputs, check = checkpoint("adm_classifier")
+    check(load_classifier(file)(*inputs))
+
+
+@known_answers
+def test_classifier_guidance_makes_the_class_likelier(checkpoint):
+    prior = ConditionalAdm(checkpoint("adm_cond", 8)[0], checkpoint("adm_classifier", 4)[0]).requires_grad_(
+        False
+    )
+    z, noise = torch.randn(2, 1, 3, 256, 256, generator=torch.Generator().manual_seed(0))
+    label, step = torch.tensor([207]), prior.steps(10, 2)[0]
+    plain, guided = (prior.sample(z, step, noise, label, guidance)[0] for guidance in (0, 100))
+    before, after = (
+        prior.classifier(each, torch.tensor([step.t])).log_softmax(1)[0, 207]
+        for each in (z, z + guided - plain)
+    )
+    assert after > before
+
+
+@known_answers
+def test_scoreadv_and_advdiffuser_run_on_adm_files(checkpoint, run, photos, tmp_path):
+    for number, colour in enumerate(("blue", "green", "red")):
+        (tmp_path / "numbered").mkdir(exist_ok=True)
+        (tmp_path / "numbered" / str(number)).symlink_to(photos / colour)
+    files = {"weights": checkpoint("adm_cond", 8)[0], "classifier": checkpoint("adm_classifier", 4)[0]}
+    settings = {
+        "adm-256-conditional": files,
+        "scoreadv": {"steps": 2, "cycles": 1},
+        "advdiffuser": {"steps": 1},
+    }
+    table = run(
+        "scoreadv,advdiffuser",
+        "conv",
+        surrogate="conv",
+        dataset="numbered",
+        preset="paper",
+        set=settings,
+        limit=1,
+    )
+    assert table[["prior", "images"]].to_numpy().tolist() == [["adm-256-conditional", 1]] * 4
+
+
+def test_a_checkpoint_at_a_url_is_sized_first_and_fetched_once(tmp_path, monkeypatch):
+    (tmp_path / "model.pt").write_bytes(b"weights")
+    (tmp_path / "page.html").write_text("<html>")
+    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
+    root = f"http://127.0.0.1:{server.server_port}/"
+    try:
+        found = locate(root + "model.pt", Weights())
+        assert (found.download_bytes, found.fetch().read_bytes()) == (7, b"weights")
+        for name in ("page.html", "absent.pt"):
+            with pytest.raises(Unusable):
+                locate(root + name, Weights())
+    finally:
+        server.shutdown()
+        server.server_close()
+    assert locate(root + "model.pt", Weights()).fetch().read_bytes() == b"weights"
