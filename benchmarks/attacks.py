@@ -19,7 +19,7 @@ from torchvision.transforms import Normalize
 import harness
 from harness import registry
 from harness.data.images import from_png
-from harness.data.selection import select
+from harness.data.selection import View, select
 from harness.models.hardware import Hardware
 from harness.pixels import from_bytes
 from harness.scheduler.loader import Loader
@@ -61,9 +61,7 @@ def peers(model, device):
 def ours(name, victim, hardware):
     configurator = Configurator({}, "small")
     (setting,) = configurator.settings(registry.find("attack", name))
-    surrogate = Loader(hardware, None).surrogate(
-        tuple(configurator.settings(registry.find("victim", victim)))
-    )
+    surrogate = Loader(hardware).surrogate(tuple(configurator.settings(registry.find("victim", victim))))
 
     def attack(images, labels):
         ids = [str(number) for number in range(len(images))]
@@ -90,9 +88,9 @@ def main():
     options = parser.parse_args()
     registry.load_plugins()
     hardware, sizes = Hardware.choose(), [int(size) for size in options.batch_sizes.split(",")]
-    selection = select("sample", offset=0, limit=None, size=224, crop=False, target_seed=None)
+    selection = select("sample", View())
     samples = (selection.samples * max(sizes))[: max(sizes)]
-    images = from_bytes([from_png(selection.clean_png(sample)) for sample in samples], hardware.device)
+    images = from_bytes([from_png(selection.view.png(sample.path)) for sample in samples], hardware.device)
     labels = torch.tensor([sample.label for sample in samples], device=hardware.device)
     network = timm.create_model(registry.find("victim", options.victim).defaults["model"], pretrained=True)
     normalise = Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"])

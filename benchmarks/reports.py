@@ -44,12 +44,23 @@ def fill(folder, predictions, images):
     samples = ledger.add(
         schema.samples, [{"key": str(n), "name": str(n), "image": picture, "label": 0} for n in range(images)]
     )
-    view = {"task": "classification", "offset": 0, "size": 224, "crop": False, "samples": pack_ids(samples)}
+    view = {
+        "detect_faces": False,
+        "undetected": 0,
+        "offset": 0,
+        "size": 224,
+        "crop": False,
+        "samples": pack_ids(samples),
+    }
     (selection,) = ledger.add(
         schema.selections, [{"key": "all", "dataset": "synthetic", "source": "synthetic", **view}]
     )
     victims = ledger.add(
-        schema.victims, [named(f"victim-{n}", changed={}, classes=["a", "b"]) for n in range(VICTIMS)]
+        schema.victims,
+        [
+            named(f"victim-{n}", changed={}, classes=["a", "b"], task="classification", calibration={})
+            for n in range(VICTIMS)
+        ],
     )
     defenses = ledger.add(schema.defenses, [named(name, changed={}) for name in ("none", "jpeg")[:DEFENSES]])
     settings = []

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
     from .diffusion.prior import Prior as Prior
     from .errors import HarnessError as HarnessError
     from .errors import WorkFailed as WorkFailed
+    from .models.answerer import Answerer as Answerer
     from .models.classifier import Classifier as Classifier
+    from .models.embedder import Embedder as Embedder
+    from .models.model import Model as Model
     from .models.surrogate import Surrogate as Surrogate
     from .models.weights import Weights as Weights
     from .registry import attack as attack
@@ -21,9 +24,12 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `--help`, reports and the leaderboard never pay for torch.
 _HOMES = {
+    "Answerer": ".models.answerer",
     "Batch": ".batch",
     "Classifier": ".models.classifier",
+    "Embedder": ".models.embedder",
     "HarnessError": ".errors",
+    "Model": ".models.model",
     "Prior": ".diffusion.prior",
     "Rng": ".rng",
     "Surrogate": ".models.surrogate",

@@ -66,7 +66,7 @@ class _Subject:
         self.component = setting.component
         self.batch = stand_in_batch(targeted)
         self.models = nn.ModuleDict({"surrogate": stand_in_surrogate(), "prior": StandInPrior()})
-        self.arguments: dict[str, Any] = Loader(Hardware.choose("cpu", "fp32"), None).arguments(setting) | {
+        self.arguments: dict[str, Any] = Loader(Hardware.choose("cpu", "fp32")).arguments(setting) | {
             name: self.models["prior"]
             for name, parameter in self.component.parameters.items()
             if parameter.is_prior
@@ -126,8 +126,8 @@ class _Subject:
 
 
 def _victim_rules(setting: Setting) -> Rules:
-    model = Loader(Hardware.choose("cpu", "fp32"), None).victim(setting)
-    images = stand_in_batch().images
+    model = Loader(Hardware.choose("cpu", "fp32")).victim(setting)
+    images = stand_in_batch().images[:2]
 
     def differentiable() -> None:
         (gradient,) = torch.autograd.grad(model(images.requires_grad_()).square().sum(), images)

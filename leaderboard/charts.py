@@ -8,9 +8,10 @@ from harness.analysis.comparison import Comparison
 from harness.analysis.ranking import attack_ranking, transfer_matrix
 from harness.analysis.rates import DISTORTIONS, HIGHER_IS_CLOSER
 
-from .widgets import choose, choose_metric, download, heading, with_defense
+from .widgets import choose, choose_metric, download, heading, listed_rows, with_defense
 
 _MOST_HEAT_MAP_ROWS = 40
+_COSTS = {"gradients per image": "gradients_per_image", "seconds per image": "seconds_per_image"}
 _RATE_AXIS = alt.Axis(format="%")
 
 
@@ -19,9 +20,8 @@ def transfer(comparison: Comparison) -> None:
     with st.columns(4)[0]:
         comparison = with_defense(comparison)
     cells = transfer_matrix(comparison)
-    # A mean over attacks would hide which of them a surrogate was never used with.
     names = cells["row"].map(comparison.row_names)
-    order = cells.assign(name=names).sort_values(["surrogate", "row"])["name"].unique()[:_MOST_HEAT_MAP_ROWS]
+    order = comparison.row_names[listed_rows(comparison).index].tolist()[:_MOST_HEAT_MAP_ROWS]
     marks = cells["white_box"].map({True: "*", False: ""}) + cells["complete"].map({True: "", False: "!"})
     shown = cells.assign(
         name=names, text=cells["rate"].map("{:.0%}".format).where(cells["rate"].notna(), "–") + marks
@@ -32,7 +32,7 @@ def transfer(comparison: Comparison) -> None:
             "victim:N",
             title="Victim",
             sort=None,
-            axis=alt.Axis(orient="top", labelAngle=0, labelOverlap=False),
+            axis=alt.Axis(orient="top", labelAngle=0, labelOverlap=False, labelFlush=False),
         ),
         y=alt.Y("name:N", title=None, sort=list(order), axis=alt.Axis(labelLimit=420, labelOverlap=False)),
         tooltip=["attack", "surrogate", "victim", alt.Tooltip("rate:Q", format=".1%")],
@@ -58,15 +58,19 @@ def transfer(comparison: Comparison) -> None:
 
 def trade_offs(comparison: Comparison) -> None:
     heading("Trade-offs", comparison)
-    first, second, third = st.columns(3)
+    first, second, third, fourth = st.columns(4)
     with second:
         comparison = with_defense(comparison)
     with third:
         metric = choose_metric(comparison)
+    with fourth:
+        cost = choose("Cost", list(_COSTS), "cost")
     ranking = attack_ranking(comparison).drop(columns="row")
     with first:
         surrogate = choose("Surrogate", ranking["surrogate"].unique().tolist(), "on")
     points = ranking[ranking["surrogate"] == surrogate]
+    if points[metric].isna().all():
+        st.info("These images were generated from noise, so they have no distortion.")
     title = f"mean {points['access'].iloc[0]} {comparison.measure}"
     closer = "right" if metric in HIGHER_IS_CLOSER else "left"
     left, right = st.columns(2)
@@ -76,17 +80,17 @@ def trade_offs(comparison: Comparison) -> None:
     )
     left.altair_chart(_curves(points, distortion.scale(zero=False, padding=20), title))
     right.subheader("Against cost")
-    costs = {"gradients_per_image": "gradients per image", "seconds_per_image": "seconds per image"}
-    cost = {title: key for key, title in costs.items()}[choose("Cost in", list(costs.values()), "cost")]
     right.altair_chart(
-        _curves(points, alt.X(f"{cost}:Q", title=costs[cost]).scale(type="sqrt", padding=20), title)
+        _curves(points, alt.X(f"{_COSTS[cost]}:Q", title=cost).scale(type="sqrt", domainMin=0), title)
     )
     st.caption("Bars are 95% intervals. The settings of a swept attack are joined into a curve.")
     download(points, "trade-offs")
 
 
 def _curves(points: pd.DataFrame, x: alt.X, title: str) -> alt.LayerChart:
-    colour = alt.Color("name:N", title=None, legend=alt.Legend(orient="bottom")).scale(scheme="tableau10")
+    colour = alt.Color(
+        "name:N", title=None, legend=alt.Legend(orient="bottom", columns=3, symbolOpacity=1)
+    ).scale(scheme="tableau10")
     base = alt.Chart(points).encode(x=x, color=colour)
     y = alt.Y("rate:Q", title=title, axis=_RATE_AXIS).scale(domain=[0, 1])
     tooltip = [
@@ -101,4 +105,4 @@ def _curves(points: pd.DataFrame, x: alt.X, title: str) -> alt.LayerChart:
         base.mark_rule(opacity=0.5).encode(y="ci_low:Q", y2="ci_high:Q"),
         base.mark_circle(size=110, opacity=1).encode(y=y, tooltip=tooltip),
     )
-    return alt.LayerChart(layer=list(layers), height=420)
+    return alt.LayerChart(layer=list(layers), height=470)

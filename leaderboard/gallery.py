@@ -14,6 +14,7 @@ from harness.store.packing import Outcome
 from .widgets import IN_URL, choose, choose_row, heading, percent, table, with_defense
 
 _PER_PAGE = 4
+_CLASSES = {"truth": "true class", "target": "target"}
 _FILTERS = ("All images", "Fooled every victim", "Fooled no victim", "Most distorted first")
 
 
@@ -68,24 +69,30 @@ def _example(comparison: Comparison, cells: pd.DataFrame, example: "pd.Series[An
     ]
     if not answers.empty:
         first = answers.iloc[0]
-        facts[1:1] = [
-            f"true class: {first['truth']}",
-            *[f"target: {first['target']}"] * pd.notna(first["target"]),
-        ]
+        facts[1:1] = [f"{title}: {first[key]}" for key, title in _CLASSES.items() if pd.notna(first[key])]
         if pd.notna(first["defended"]):
             pictures["Defended"] = gallery.pixels(workspace, first["defended"])
+    if paired := pd.notna(example["partner"]):
+        pictures["Compared with"] = gallery.pixels(workspace, example["partner"])
     st.text(" · ".join(facts))
     with st.container(horizontal=True):
         for caption, pixels in pictures.items():
-            st.image(pixels, caption, width=224, output_format="PNG")
+            st.image(pixels, caption, width=200, output_format="PNG")
     if not answers.empty:
+        confidence = (
+            st.column_config.NumberColumn("Cosine", format="%.3f") if paired else percent("Confidence")
+        )
         columns = {
             "victim": "Victim",
             "before": "On the clean image",
-            "confidence_before": percent("Confidence"),
+            "confidence_before": confidence,
             "after": "On the adversarial image",
-            "confidence_after": percent("Confidence"),
+            "confidence_after": confidence,
             "flipped": "Flipped",
         }
         named = answers["victim"] + answers["white_box"].map({True: " (white-box)", False: ""})
-        table(answers.assign(victim=named), columns, rates=["confidence_before", "confidence_after"])
+        table(
+            answers.assign(victim=named),
+            columns,
+            rates=[] if paired else ["confidence_before", "confidence_after"],
+        )

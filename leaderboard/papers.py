@@ -1,10 +1,11 @@
 """The papers' own figures, kept apart from everything measured."""
 
+import pandas as pd
 import streamlit as st
 
 from harness.analysis.published import published_tables
 
-from .widgets import choose, download, table
+from .widgets import choose, download
 
 
 def show() -> None:
@@ -17,5 +18,6 @@ def show() -> None:
     tables = {f"{each.paper}, {each.title}": each for each in published_tables()}
     chosen = tables[choose("Table", list(tables), "table")]
     st.text(chosen.note)
-    table(chosen.figures, {name: name for name in chosen.figures.columns})
+    figures = chosen.figures.map(lambda value: "–" if pd.isna(value) else str(value))
+    st.dataframe(figures, hide_index=True, height="content")
     download(chosen.figures, "reported-by-the-authors")

@@ -1,5 +1,7 @@
 """The pages that rank: attacks, victims and defenses, and two attacks head to head."""
 
+import math
+
 import pandas as pd
 import streamlit as st
 from streamlit import column_config
@@ -11,9 +13,21 @@ from harness.analysis.report import PAPER_TABLES
 from harness.analysis.sheets import BY_COMPARISON, interval
 from harness.analysis.statistics import ALPHA
 
-from .widgets import bar, choose_metric, choose_row, download, heading, percent, table, with_cap, with_defense
+from .widgets import (
+    bar,
+    choose_metric,
+    choose_row,
+    download,
+    heading,
+    listed_rows,
+    percent,
+    table,
+    with_cap,
+    with_defense,
+)
 
 _MOST_LEAGUES = 24
+_RANK = column_config.TextColumn("Rank", width=55, help="= marks a rank that a paired test leaves shared.")
 
 
 def attacks(everything: Comparison) -> None:
@@ -27,7 +41,7 @@ def attacks(everything: Comparison) -> None:
         comparison = with_cap(comparison, metric)
     ranking = attack_ranking(comparison).drop(columns="row")
     columns = {
-        "rank": column_config.NumberColumn("Rank", width=50),
+        "rank": _RANK,
         "attack": "Attack",
         "rate": bar("Mean", "The mean over the victims that the attack had no access to."),
         "interval": "95% interval",
@@ -46,19 +60,19 @@ def attacks(everything: Comparison) -> None:
         "gradients_per_image": column_config.NumberColumn("Gradients", format="%.0f"),
         "note": "Note",
     }
-    leagues = list(_with_intervals(ranking).groupby(["surrogate", "budget", "access"], sort=False))
+    st.caption(
+        "Attacks are ranked among those with the same surrogate and budget, and share a rank (=) where a "
+        "paired test cannot separate them. Unbounded ones can buy success with distortion: use the slider."
+    )
+    leagues = list(ranking.groupby(["surrogate", "budget", "access"], sort=False))
     for (surrogate, budget, access), league in leagues[:_MOST_LEAGUES]:
         count = league["cells"].iloc[0]
         judges = f"{count} {access} victim{'s' if count > 1 else ''}"
         origin = surrogate if surrogate == NO_SURROGATE else f"Surrogate {surrogate}"
         st.text(f"{origin} · {budget} · {comparison.measure} on {judges}")
-        table(league, columns, rates=["rate", "white_box_rate", "gain_over_control"])
+        table(_readable(league), columns, rates=["rate", "white_box_rate", "gain_over_control"])
     if len(leagues) > _MOST_LEAGUES:
         st.info(f"{len(leagues) - _MOST_LEAGUES} more tables are in the download, or behind the filters.")
-    st.caption(
-        "Only attacks with the same surrogate and budget are ranked together, and those that a paired test "
-        "cannot separate share a rank. Unbounded attacks can buy success with distortion: use the slider."
-    )
     with st.container(horizontal=True):
         download(ranking, "attacks")
         st.download_button(
@@ -79,19 +93,31 @@ def victims(comparison: Comparison) -> None:
         comparison = with_cap(comparison, metric)
     ranking = victim_ranking(comparison)
     columns = {
-        "rank": column_config.NumberColumn("Rank", width=50),
+        "rank": _RANK,
         "victim": "Victim",
         "defense": "Defense",
         "clean_accuracy": bar("Clean accuracy"),
         "robust_accuracy": bar("Robust accuracy", "Right when clean, and made wrong by none of the attacks."),
         "interval": "95% interval",
+        "false_accept_rate": percent(
+            "False yes", "How often it accepts a wrong class or person, unattacked."
+        ),
         "black_box_accuracy": percent("Transfer only", "The same, leaving out white-box attacks."),
         "attacks": "Attacks",
         "note": "Note",
     }
-    for access, league in _with_intervals(ranking).groupby("access"):
+    for access, league in ranking.groupby("access"):
         st.subheader("Attacked white-box" if access == "white-box" else "Attacked by transfer only")
-        table(league, columns, rates=["clean_accuracy", "robust_accuracy", "black_box_accuracy"])
+        shown = (
+            _readable(league).assign(black_box_accuracy=math.nan)
+            if access == "black-box"
+            else _readable(league)
+        )
+        table(
+            shown,
+            columns,
+            rates=["clean_accuracy", "robust_accuracy", "false_accept_rate", "black_box_accuracy"],
+        )
     st.caption(
         "Each image faces the worst of the attacks that the filters let through. The attacks did not know "
         "of the defenses, so these figures overstate how well a defense holds against one that does."
@@ -99,8 +125,11 @@ def victims(comparison: Comparison) -> None:
     download(ranking, "victims")
 
 
-def _with_intervals(ranking: pd.DataFrame) -> pd.DataFrame:
-    return ranking.assign(interval=list(map(interval, ranking["ci_low"], ranking["ci_high"])))
+def _readable(league: pd.DataFrame) -> pd.DataFrame:
+    ranks = league["rank"].astype("string") + league["rank"].duplicated(keep=False).map(
+        {True: "=", False: ""}
+    )
+    return league.assign(rank=ranks, interval=list(map(interval, league["ci_low"], league["ci_high"])))
 
 
 def duel(comparison: Comparison) -> None:
@@ -145,7 +174,7 @@ def duel(comparison: Comparison) -> None:
 
 def _rival(comparison: Comparison, first: int) -> int:
     """The place in the list of another attack with the same surrogate and budget, if there is one."""
-    rows = comparison.rows.sort_values("is_control", kind="stable")
+    rows = listed_rows(comparison)
     likeness = (rows[["surrogate_label", "budget"]] == rows.loc[first, ["surrogate_label", "budget"]]).sum(
         axis=1
     )

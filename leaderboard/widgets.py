@@ -64,9 +64,13 @@ def with_cap(comparison: Comparison, metric: str) -> Comparison:
     return comparison if bound == loosest else replace(comparison, cap=Cap(metric, bound))
 
 
+def listed_rows(comparison: Comparison) -> pd.DataFrame:
+    """The attack settings by surrogate, with noise and the controls last."""
+    return comparison.rows.sort_values(["is_control", "surrogate_label"], kind="stable")
+
+
 def choose_row(label: str, comparison: Comparison, key: str, index: int = 0) -> int:
-    """An attack setting, with the controls listed last."""
-    rows = comparison.rows.sort_values("is_control", kind="stable")
+    rows = listed_rows(comparison)
     names = dict(zip(comparison.row_names[rows.index], rows.index, strict=True))
     return int(names[choose(label, list(names), key, min(index, len(names) - 1))])
 

@@ -2,20 +2,28 @@
 
 import json
 import os
+import runpy
 import subprocess
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 import harness
 from harness import WorkFailed, registry
 from harness.cli import main
+from harness.errors import Unusable
+from harness.models.hardware import Hardware
+from harness.models.weights import Weights, locate
 from harness.registry import components
+from harness.scheduler.loader import Loader
+from harness.scheduler.settings import Configurator
 
 HERE = Path(__file__).parent
 TOYS = HERE / "toys.py"
@@ -86,6 +94,7 @@ def isolated(tmp_path, monkeypatch, request):
     """Each test has a folder and a registry of its own, and no network unless it is marked `weights`."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("HARNESS_WORKSPACE", raising=False)
+    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path.parent / f"{tmp_path.name}-cache")
     registry.load_plugins()
     monkeypatch.setattr(components, "_table", dict(components._table))
     if not request.node.get_closest_marker("weights"):
@@ -157,7 +166,6 @@ def needs(program, path):
 
 @pytest.fixture(scope="session")
 def tiny_ddpm(tmp_path_factory):
-    import torch
     from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
     torch.manual_seed(0)
@@ -176,7 +184,6 @@ def tiny_ddpm(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_stable_diffusion(tmp_path_factory):
-    import torch
     from diffusers import AutoencoderKL, PNDMScheduler, StableDiffusionPipeline, UNet2DConditionModel
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTokenizer
 
@@ -225,7 +232,6 @@ def tiny_stable_diffusion(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny_dit(tmp_path_factory):
-    import torch
     from diffusers import AutoencoderKL, DDIMScheduler, DiTPipeline, DiTTransformer2DModel
 
     torch.manual_seed(0)
@@ -238,3 +244,42 @@ def tiny_dit(tmp_path_factory):
     )
     pipeline.save_pretrained(folder)
     return folder
+
+
+KNOWN = SHARED / "known-answers"
+known_answers = pytest.mark.skipif(not KNOWN.exists(), reason="the reference outputs are not here")
+
+
+@pytest.fixture
+def checkpoint(tmp_path):
+    """Write a manifest's stand-in weights as a file, `narrower` times narrower than the real network."""
+
+    def write(name, narrower=1):
+        fill, manifest = (
+            runpy.run_path(str(KNOWN / "fill.py")),
+            json.loads((KNOWN / f"{name}.json").read_text()),
+        )
+        for key, shape in manifest["shapes"].items():
+            manifest["shapes"][key] = [side // narrower if side % 128 == 0 else side for side in shape]
+        torch.save(fill["state_dict"](manifest), tmp_path / f"{name}.pth")
+        return tmp_path / f"{name}.pth", fill["inputs"](manifest), partial(fill["check"], manifest)
+
+    yield write
+    for file in tmp_path.glob("*.pth"):
+        file.unlink()  # gigabytes, which pytest would keep
+
+
+def load(name, selection=None, **values):
+    """A victim as a run would load it."""
+    sweeps = {f"{name}.{key}": [value] for key, value in values.items()}
+    (setting,) = Configurator(sweeps, "small").settings(registry.find("victim", name))
+    return Loader(Hardware.choose("cpu", "fp32"), selection).victim(setting)
+
+
+def real_weights(*locations):
+    """Skip the test unless the hub has these."""
+    for location in locations:
+        try:
+            locate(location, Weights("*.safetensors"))
+        except Unusable as error:
+            pytest.skip(str(error))

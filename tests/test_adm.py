@@ -1,40 +1,16 @@
 """OpenAI's checkpoint format, against reference outputs for stand-in weights."""
 
-import json
-import runpy
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
-from conftest import SHARED
+from conftest import known_answers
 
 from harness.diffusion.adm import ConditionalAdm, load_classifier, load_unet
 from harness.errors import Unusable
 from harness.models.weights import Weights, locate
-
-KNOWN = SHARED / "known-answers"
-known_answers = pytest.mark.skipif(not KNOWN.exists(), reason="the reference outputs are not here")
-
-
-@pytest.fixture
-def checkpoint(tmp_path):
-    """Write a manifest's stand-in weights as a file, `narrower` times narrower than the real network."""
-
-    def write(name, narrower=1):
-        fill, manifest = (
-            runpy.run_path(str(KNOWN / "fill.py")),
-            json.loads((KNOWN / f"{name}.json").read_text()),
-        )
-        for key, shape in manifest["shapes"].items():
-            manifest["shapes"][key] = [side // narrower if side % 128 == 0 else side for side in shape]
-        torch.save(fill["state_dict"](manifest), tmp_path / name)
-        return tmp_path / name, fill["inputs"](manifest), partial(fill["check"], manifest)
-
-    yield write
-    for file in tmp_path.glob("adm_*"):
-        file.unlink()  # gigabytes, which pytest would keep
 
 
 @known_answers
@@ -90,12 +66,11 @@ def test_scoreadv_and_advdiffuser_run_on_adm_files(checkpoint, run, photos, tmp_
     assert table[["prior", "images"]].to_numpy().tolist() == [["adm-256-conditional", 1]] * 4
 
 
-def test_a_checkpoint_at_a_url_is_sized_first_and_fetched_once(tmp_path, monkeypatch):
+def test_a_checkpoint_at_a_url_is_sized_first_and_fetched_once(tmp_path):
     (tmp_path / "model.pt").write_bytes(b"weights")
     (tmp_path / "page.html").write_text("<html>")
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path / "cache")
     root = f"http://127.0.0.1:{server.server_port}/"
     try:
         found = locate(root + "model.pt", Weights())

@@ -18,7 +18,7 @@ from harness import HarnessError
 from harness.data import builtin
 from harness.data.images import decode, fit
 from harness.data.layouts import read_dataset
-from harness.data.selection import select
+from harness.data.selection import View, select
 
 NIPS = "ImageId,URL,TrueLabel,TargetClass,,\n007,http://a,306,779,,\n1e5,http://b,2,1000,,\n"
 
@@ -28,8 +28,7 @@ def labelled(path):
 
 
 def chosen(dataset, **options):
-    usual = {"offset": 0, "limit": None, "size": 32, "crop": False, "target_seed": None}
-    return select(str(dataset), **usual | options).samples
+    return select(str(dataset), View(32), **options).samples
 
 
 @pytest.fixture
@@ -197,7 +196,6 @@ def test_nips17_downloads_only_the_rows_asked_for(folder, monkeypatch):
     (folder / "images.csv").write_text(NIPS)
     server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder))
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    monkeypatch.setattr("pooch.os_cache", lambda name: folder / "cache")
     monkeypatch.setattr(builtin, "NIPS17_URL", f"http://127.0.0.1:{server.server_port}/")
     try:
         with pytest.raises(HarnessError, match="cannot be downloaded"):

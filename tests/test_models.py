@@ -1,32 +1,28 @@
 """The tuned path, and the real loaders on real architectures."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
 import timm
 import torch
+import torchvision
+from conftest import load, real_weights
 from PIL import Image
 from safetensors.torch import save_file
+from timm.models._hub import save_for_hf
 from torch import nn
 
 import harness
 from harness import HarnessError, registry
 from harness.contract import check_contract
 from harness.errors import Unusable
-from harness.models.hardware import Hardware
 from harness.models.tuning import tune, tune_for_gradients
 from harness.models.weights import Weights, locate
-from harness.scheduler.loader import Loader
-from harness.scheduler.settings import Configurator
 
 registry.load_plugins()
 IMAGES = torch.rand(2, 3, 64, 64, generator=torch.Generator().manual_seed(0))
-
-
-def load(name, **values):
-    sweeps = {f"{name}.{key}": [value] for key, value in values.items()}
-    (setting,) = Configurator(sweeps, "small").settings(registry.find("victim", name))
-    return Loader(Hardware.choose("cpu", "fp32"), None).victim(setting)
 
 
 def with_statistics(module):
@@ -163,11 +159,7 @@ def test_a_local_checkpoint_counts_by_content(tmp_path):
 
 @pytest.mark.weights
 def test_real_weights_give_the_counts_that_plain_timm_gives(cli, tmp_path):
-    for location in ("timm/resnet18.a1_in1k", "google/ddpm-cifar10-32"):
-        try:
-            locate(location, Weights("*.safetensors"))
-        except Unusable as error:
-            pytest.skip(str(error))
+    real_weights("timm/resnet18.a1_in1k", "google/ddpm-cifar10-32")
     cells = cli(
         *(
             "run",
@@ -198,3 +190,61 @@ def test_real_weights_give_the_counts_that_plain_timm_gives(cli, tmp_path):
         assert (cell["clean_correct"], cell["flipped"]) == (right["clean"].sum(), flipped.sum())
         assert cell["white_box"] == (cell["attack"] != "resample")
         assert cell["flipped"] >= 2 or cell["attack"] == "resample"
+
+
+def test_a_timm_folder_brings_its_own_classes(tmp_path):
+    original = timm.create_model("test_resnet", num_classes=2).eval()
+    save_for_hf(
+        original, tmp_path / "mine", model_config={"label_names": ["cat", "dog"]}, safe_serialization=True
+    )
+    loaded = load("timm:mine")
+    assert (loaded.classes, loaded(IMAGES).shape) == (["cat", "dog"], (2, 2))
+
+
+def test_the_noise_trained_resnet_loads_from_its_training_checkpoint():
+    original = with_statistics(torchvision.models.resnet50())
+    state = {f"1.module.{key}": value for key, value in original.state_dict().items()}
+    torch.save({"epoch": 90, "arch": "resnet50", "state_dict": state}, "checkpoint.pth.tar")
+    loaded, images = load("resnet50-noise", weights="checkpoint.pth.tar"), torch.rand(1, 3, 224, 224)
+    torch.testing.assert_close(loaded(images), original(loaded.preprocess(images)), atol=1e-2, rtol=1e-3)
+
+
+def test_a_converted_inception_loads_and_its_pickle_cannot_run_code(tmp_path):
+    original = with_statistics(timm.create_model("inception_v3"))
+    arrays = {key: value.numpy() for key, value in original.state_dict().items()}
+    units = [key.removesuffix(".conv.weight") for key in arrays if key.endswith(".conv.weight")]
+    layers = {"Net/Net/AuxLogits/Conv2d_1b_1x1/Conv2D": {}}
+    for number, unit in reversed(list(enumerate(units))):
+        scope = f"Net/Net/{unit.partition('.')[0]}/Conv2d_{number:02}"
+        names = {"mean": "running_mean", "var": "running_var", "bias": "bias", "scale": "weight"}
+        layers[f"{scope}/Conv2D"] = {"weights": arrays[f"{unit}.conv.weight"]}
+        layers[f"{scope}/BatchNorm/FusedBatchNorm"] = {
+            key: arrays[f"{unit}.bn.{name}"] for key, name in names.items()
+        }
+    head = {"weights": arrays["fc.weight"][..., None, None], "bias": arrays["fc.bias"]}
+    layers["Net/Logits/Conv2d_1c_1x1/Conv2D"] = {
+        key: np.concatenate([value[:1] + 9, value]) for key, value in head.items()
+    }
+    np.save("ens3.npy", layers)
+    images = torch.rand(1, 3, 299, 299)
+    expected = original(2 * images - 1)
+    assert (load("inception-v3-ens3", weights="ens3.npy")(images) - expected).norm() < 1e-3 * expected.norm()
+
+    class Trap:
+        def __reduce__(self):
+            return open, ("touched", "w")
+
+    np.save("trap.npy", {"layer": Trap()})
+    with pytest.raises(Unusable, match="not only arrays"):
+        load("inception-v3-ens3", weights="trap.npy")
+    assert not (tmp_path / "touched").exists()
+
+
+def test_listed_victims_show_their_family_size_and_whether_they_are_on_disk(cli, tmp_path):
+    (tmp_path / "ir152.pth").touch()
+    listed = {
+        entry["name"]: entry for entry in cli("list", "victims", "--json").json if ":" not in entry["name"]
+    }
+    assert all(entry["family"] and entry["megabytes"] for entry in listed.values())
+    assert [name for name, entry in listed.items() if entry["on_disk"]] == ["ir152"]
+    assert re.search(r"resnet18 +cnn +47 MB +not on disk", cli("list", "victims").out)

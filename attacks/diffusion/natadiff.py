@@ -62,6 +62,7 @@ def natadiff(
         both = prior.embed(
             [f"{other} and {name}" for other, name in zip(other_names, names, strict=True)]
         ).tokens
+        aimed = replace(part, targets=aims)
         view_rng = part.rng.fork(f"views at {scale}")  # apart, so that the control gets the same noise
 
         def noise_in(z: Tensor, step: Step) -> Tensor:
@@ -77,10 +78,10 @@ def natadiff(
             if not guided:
                 return epsilon
             images = decode(step.estimate_clean(point, plain))
-            outputs = torch.stack([surrogate(_view(images, view_rng)) for _ in range(views)]).mean(0)
-            (slope,) = torch.autograd.grad(
-                surrogate.task.loss(outputs, replace(part, targets=aims)).sum(), point
-            )
+            scores = torch.stack(
+                [surrogate.scores(_view(images, view_rng), aimed) for _ in range(views)]
+            ).mean(0)
+            (slope,) = torch.autograd.grad(surrogate.task.loss(scores, aimed).sum(), point)
             return epsilon - scale * step.noise * F.normalize(slope.flatten(1), eps=1e-30).view_as(slope)
 
         z = part.rng.normal_like(shape)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..store.packing import Outcome
 from ..store.schema import METRICS
+from . import labels
 from .rates import RATE_NAMES, RATES, Cap, Rate, has, quality_of
 from .results import Results, unpack
 from .statistics import Flags, Floats, ratio
@@ -35,9 +36,7 @@ class Comparison:
     @property
     def name(self) -> str:
         first = self.results.cells.iloc[0]
-        goal = ("targeted" if first["targeted"] else "untargeted") + (
-            ", adaptive" if first["adaptive"] else ""
-        )
+        goal = labels.goal(first["task"], first["targeted"]) + (", adaptive" if first["adaptive"] else "")
         return f"{first['dataset']}, {goal}" + (", generated from noise" if first["from_noise"] else "")
 
     @property
@@ -50,18 +49,19 @@ class Comparison:
         cells = self.results.cells.sort_values(["judged", "size"], kind="stable")
         rows = cells.drop_duplicates("method_id", keep="last").sort_values("method_id")[["method_id", *_ROW]]
         rows = rows.reset_index(drop=True).rename(columns={"budget_label": "budget"})
+        rows["title"] = list(map(labels.with_budget, rows["attack_label"], rows["budget"]))
         return rows.join(
             pd.DataFrame([quality_of(self.results, trial, self.images) for trial in rows["trial_id"]])
         )
 
     @cached_property
     def row_names(self) -> "pd.Series[str]":
-        return self.rows["attack_label"] + (" on " + self.rows["surrogate_label"]).fillna("")
+        return self.rows["title"] + (" on " + self.rows["surrogate_label"]).fillna("")
 
     @cached_property
     def columns(self) -> pd.DataFrame:
         ordered = self.results.cells.sort_values(["defense_id", "victim_id"])
-        return ordered[[*_COLUMN, "defense"]].drop_duplicates(_COLUMN).reset_index(drop=True)
+        return ordered[[*_COLUMN, "defense", "says_yes"]].drop_duplicates(_COLUMN).reset_index(drop=True)
 
     @cached_property
     def cells(self) -> pd.DataFrame:

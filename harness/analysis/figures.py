@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from ..errors import HarnessError
+from ..text import printable
 from . import gallery
 from .comparison import Comparison
-from .formats import printable
 from .ranking import attack_ranking
 from .rates import DISTORTIONS
 
@@ -48,7 +48,7 @@ def example_grid(comparison: Comparison, count: int) -> Figure:
     axes[0, 0].set_title("clean", size=7)
     for column, row in enumerate(rows.to_dict("records"), 1):
         surrogate = "" if pd.isna(row["surrogate_label"]) else f"\non {printable(row['surrogate_label'])}"
-        axes[0, column].set_title(fill(printable(row["attack_label"]), 26) + surrogate, size=7)
+        axes[0, column].set_title(fill(printable(row["title"]), 26) + surrogate, size=7)
         for position, example in (
             gallery.examples(results, row["trial_id"], range(count)).to_dict("index").items()
         ):

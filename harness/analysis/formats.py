@@ -9,9 +9,9 @@ from typing import Any
 
 import pandas as pd
 
+from ..text import aligned, printable
 from .sheets import Best, Sheet
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _LATEX = str.maketrans(
     {
         **{character: "\\" + character for character in "&%$#_{}"},
@@ -31,19 +31,6 @@ _LATEX = str.maketrans(
         "∞": r"$_\infty$",
     }
 )
-
-
-def printable(text: str) -> str:
-    return _CONTROL_CHARACTERS.sub(" ", text)
-
-
-def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
-    """Columns padded to one width: names to the left, numbers to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    template = "  ".join(
-        f"{{:{'<' if index < text_columns else '>'}{width}}}" for index, width in enumerate(widths)
-    )
-    return [printable(template.format(*row)).rstrip() for row in rows]
 
 
 def to_text(sheet: Sheet) -> str:

@@ -14,6 +14,11 @@ from ..store import schema
 from ..store.workspace import Workspace
 from .results import Results
 
+_ANSWERS = {
+    "question-answering": ("no to the true class", "yes to the true class"),
+    "verification": ("different people", "same person"),
+}
+
 _examples, _samples = schema.examples, schema.samples
 
 
@@ -31,7 +36,7 @@ def examples(results: Results, trial: int, positions: Sequence[int] | None = Non
     query = (
         select(
             *_examples.c["id", "sample_id", "image", *schema.METRICS],
-            *_samples.c["name", "label", "target"],
+            *_samples.c["name", "label", "target", "partner"],
             before.c.id.label("clean_id"),
             before.c.image.label("clean"),
         )
@@ -64,17 +69,18 @@ def answers(results: Results, cells: pd.DataFrame, example: "pd.Series[Any]") ->
                 _prediction(connection, int(example[each]), *judge) for each in ("clean_id", "id")
             )
             if before and after:
+                words = _ANSWERS.get(cell["task"], names)
                 lines.append(
                     {
                         "victim": cell["victim_label"],
                         "white_box": cell["white_box"],
-                        "truth": _short(names[int(example["label"])]),
-                        "target": None
-                        if pd.isna(example["target"])
-                        else _short(names[int(example["target"])]),
-                        "before": _short(names[before.answer]),
+                        "truth": _short(names[int(example["label"])]) if names else None,
+                        "target": _short(names[int(example["target"])])
+                        if names and cell["targeted"]
+                        else None,
+                        "before": _short(words[before.answer]),
                         "confidence_before": before.confidence,
-                        "after": _short(names[after.answer]),
+                        "after": _short(words[after.answer]),
                         "confidence_after": after.confidence,
                         "flipped": before.correct and not after.correct,
                         "defended": after.image,

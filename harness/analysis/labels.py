@@ -26,10 +26,19 @@ def with_settings(name: str, settings: Mapping[str, object]) -> str:
     return f"{name} ({listed})" if listed else name
 
 
+def goal(task: str, targeted: bool) -> str:
+    names = ("dodging", "impersonation") if task == "verification" else ("untargeted", "targeted")
+    return names[bool(targeted)]
+
+
 def budget(method: Mapping[str, Any]) -> str:
     if method["norm"] is None:
         return UNBOUNDED
     return f"{_NORMS[method['norm']]} {value_text(method['params']['epsilon'])}"
+
+
+def with_budget(attack: str, budget: str) -> str:
+    return attack if budget == UNBOUNDED or "epsilon=" in attack else f"{attack}, {budget}"
 
 
 def surrogate_label(method: Mapping[str, Any]) -> str | None:
@@ -62,7 +71,7 @@ def _choices(method: Mapping[str, Any]) -> dict[str, Any]:
 def dataset_labels(selections: Sequence[Mapping[str, Any]]) -> list[str]:
     """Each dataset's name, or its path where two share a name, with any unusual way of reading it."""
     sources = Counter(name for name, _ in {(each["dataset"], each["source"]) for each in selections})
-    usual = {"offset": 0, "size": 224, "crop": False}
+    usual = {"offset": 0, "size": 224, "crop": False, "detect_faces": False}
     return [
         with_settings(
             each["source" if sources[each["dataset"]] > 1 else "dataset"],

@@ -7,6 +7,7 @@ import pandas as pd
 
 from ..store.packing import Outcome
 from .comparison import Comparison
+from .labels import UNBOUNDED
 from .rates import DISTORTIONS, has
 from .statistics import (
     bootstrap,
@@ -73,7 +74,12 @@ def attack_ranking(comparison: Comparison) -> pd.DataFrame:
 def _leagues(rows: pd.DataFrame) -> Iterator[tuple[str, list[int]]]:
     """The rows of each surrogate and budget. Those without a surrogate join every league of their budget."""
     free = rows["surrogate_label"].isna()
-    for (surrogate, budget), league in rows[~free].groupby(["surrogate_label", "budget"], sort=False):
+    unbounded_first = (
+        rows[~free]
+        .assign(bounded=rows["budget"] != UNBOUNDED)
+        .sort_values(["surrogate_label", "bounded"], kind="stable")
+    )
+    for (surrogate, budget), league in unbounded_first.groupby(["surrogate_label", "budget"], sort=False):
         yield str(surrogate), [*league.index, *rows.index[free & (rows["budget"] == budget)]]
     for _, league in rows[free & ~rows["budget"].isin(rows.loc[~free, "budget"])].groupby(
         "budget", sort=False
@@ -94,6 +100,7 @@ def victim_ranking(comparison: Comparison) -> pd.DataFrame:
     robust = correct & ~broken.any(0)
     transferred = (broken & ~white_box[..., None]).any(0)
     images = judged.sum(-1)
+    false_accepts = has(comparison.outcomes, Outcome.CLEAN_ON_TARGET).any(0)
     low, high = wilson(robust.sum(-1), images)
     table = pd.DataFrame(
         {
@@ -107,6 +114,9 @@ def victim_ranking(comparison: Comparison) -> pd.DataFrame:
             "ci_high": high,
             "black_box_accuracy": np.where(
                 white_box.all(0), np.nan, ratio((correct & ~transferred).sum(-1), images)
+            ),
+            "false_accept_rate": np.where(
+                comparison.columns["says_yes"], ratio(false_accepts.sum(-1), images), np.nan
             ),
             "attacks": comparison.complete[attacks].sum(0),
             "note": [comparison.shortfall(attacks, [column]) for column in range(len(images))],

@@ -38,6 +38,7 @@ _COUNTS = {
     "flipped": RATES["flip"][0],
     "wrong": Outcome.WRONG,
     "on_target": Outcome.ON_TARGET,
+    "clean_on_target": Outcome.CLEAN_ON_TARGET,
 }
 _COSTS = {"seconds": "seconds_per_image", "gradients": "gradients_per_image"}
 
@@ -64,6 +65,8 @@ _IDENTITY = [
         "weights",
         "white_box",
         "run",
+        "undetected",
+        "calibration",
     ),
 ]
 
@@ -108,7 +111,7 @@ def cell_table(results: Results) -> pd.DataFrame:
         return pd.DataFrame(columns=[*_IDENTITY, *_COUNTS])
     n, control = _count(cells["outcomes"], cells.index), _count(cells["control_outcomes"], cells.index)
     low, high = wilson(n["flipped"], n["clean_correct"])
-    table = cells[_IDENTITY].join(n.drop(columns=["wrong", "on_target"]))
+    table = cells[_IDENTITY].join(n.drop(columns=["wrong", "on_target", "clean_on_target"]))
     table = table.assign(
         seed=cells["seed"].astype("Int64"),
         pending=cells["size"] - n["images"] - n["failed"],
@@ -118,6 +121,8 @@ def cell_table(results: Results) -> pd.DataFrame:
         ci_high=high,
         error_rate=ratio(n["wrong"], n["images"]),
         target_rate=np.where(cells["targeted"], ratio(n["on_target"], n["images"]), np.nan),
+        clean_false_accept_rate=np.where(cells["says_yes"], ratio(n["clean_on_target"], n["images"]), np.nan),
+        false_accept_rate=np.where(cells["says_yes"], ratio(n["on_target"], n["images"]), np.nan),
         control_flip_rate=ratio(control["flipped"], control["clean_correct"]),
     )
     trials = cells["trial_id"].unique()

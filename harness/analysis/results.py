@@ -57,6 +57,7 @@ class Results:
             .join(_describe_methods(methods), on="method_id")
             .join(_describe_selections(selections), on="selection_id")
             .join(_describe_judges(victims, "victim"), on="victim_id")
+            .join(_frame(victims, "task", "calibration"), on="victim_id")
             .join(_describe_judges(defenses, "defense"), on="defense_id")
         )
         cells["judged"] = [np.count_nonzero(unpack(each) & Outcome.JUDGED) for each in cells["outcomes"]]
@@ -70,6 +71,9 @@ class Results:
         cells = cells.assign(
             attack_label=cells["method_id"].map(named),
             control_outcomes=[stored.get((trials[t]["control_id"], v, d)) or b"" for t, v, d, _ in keys],
+            # Whether it can accept falsely. Dodging pairs show one person, so there it cannot.
+            says_yes=(cells["task"] == "question-answering")
+            | (cells["task"] == "verification") & cells["targeted"],
             white_box=[_is_white_box(methods[m], victims[v]) for _, v, _, m in keys],
         )
         return cls(workspace, cells.reset_index(drop=True), trials, samples)
@@ -148,7 +152,7 @@ def _describe_methods(methods: Mapping[int, Record]) -> pd.DataFrame:
 
 def _describe_selections(selections: Mapping[int, Record]) -> pd.DataFrame:
     """A selection's family is the longest one that begins with it: the same images under a larger limit."""
-    frame = _frame(selections, "task").assign(dataset=labels.dataset_labels(list(selections.values())))
+    frame = _frame(selections, "undetected").assign(dataset=labels.dataset_labels(list(selections.values())))
     longest_first = sorted(selections, key=lambda number: -len(selections[number]["samples"]))
     names = frame["dataset"].to_dict()
     frame["family"] = [
@@ -170,7 +174,7 @@ def _describe_judges(records: Mapping[int, Record], kind: str) -> pd.DataFrame:
             r["name"],
             r["params"],
             labels.with_settings(r["name"], r["changed"]),
-            json.dumps([r["code"], r["weights"]]),
+            json.dumps([r["code"], r["weights"], r.get("calibration")]),
         )
         for r in records.values()
     ]

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from .comparison import Comparison
-from .labels import UNBOUNDED
+from .labels import UNBOUNDED, goal
 from .ranking import NO_SURROGATE, attack_ranking, transfer_matrix, victim_ranking
 from .rates import DISTORTIONS, SET_METRICS, cell_table
 from .results import Results
@@ -90,6 +90,7 @@ def cell_sheets(results: Results) -> Iterator[Sheet]:
             "control": (lambda c: percent(c["control_flip_rate"])) if controlled else None,
             "error rate": lambda c: percent(c["error_rate"]),
             "on target": (lambda c: percent(c["target_rate"])) if targeted else None,
+            "false yes": _false_accepts if cells["false_accept_rate"].notna().any() else None,
         }
         shown = {name: text for name, text in columns.items() if text}
         sections: dict[int, Section] = {}
@@ -101,16 +102,35 @@ def cell_sheets(results: Results) -> Iterator[Sheet]:
             "flip rate: of the images that were right before, the share that is wrong after.",
             "error rate: the share of all images that is wrong after, which the papers call ASR.",
             *["control: the flip rate of the same sampler with the attack turned off."] * bool(controlled),
+            *_task_notes(cells),
             *[GENERATED_NOTE] * bool(generated),
             *[WHITE_BOX_NOTE] * bool(cells["white_box"].any()),
             *[INCOMPLETE_NOTE] * bool((cells["failed"] + cells["pending"]).any()),
         ]
-        title = f"{dataset}, {'targeted' if targeted else 'untargeted'}" + (
+        title = f"{dataset}, {goal(cells['task'].iloc[0], bool(targeted))}" + (
             ", generated from noise" if generated else ""
         )
         yield Sheet(
             title, table.loc[cells.index], list(shown), 1 + int(defended), list(sections.values()), notes
         )
+
+
+def _false_accepts(cell: dict[str, Any]) -> str:
+    before, after = cell["clean_false_accept_rate"], cell["false_accept_rate"]
+    return ABSENT if math.isnan(before) else f"{percent(before, '')} to {percent(after)}"
+
+
+def _task_notes(cells: pd.DataFrame) -> Iterator[str]:
+    if (cells["task"] == "question-answering").any():
+        yield "A vision-language model is right if it says yes when asked about the true class."
+    if cells["false_accept_rate"].notna().any():
+        yield "false yes: how often it accepts a wrong class or person, before and after the attack."
+    for victim, facts in dict(zip(cells["victim_label"], cells["calibration"], strict=True)).items():
+        if "calibration_pairs" in facts:
+            basis = f"{facts['false_accept_rate']:.2%} of {facts['calibration_pairs']:,} impostor pairs"
+            yield f"{victim} accepts a cosine above {facts['threshold']:.3f}, and so {basis}."
+    if undetected := cells["undetected"].max():
+        yield f"No face was found in {undetected} more pairs, which are in no count."
 
 
 def _heading(cell: dict[str, Any]) -> str:
@@ -238,7 +258,7 @@ def _matrix(comparison: Comparison, title: str, columns: list[int], names: list[
             index = league.index
             contending = np.where(complete[index] & ~league[["is_control"]].to_numpy(bool), rates[index], -1)
             best = (contending == contending.max(0)) & ((contending >= 0).sum(0) > 1)
-            for row, label, is_best in zip(index, _with_budgets(league), best, strict=True):
+            for row, label, is_best in zip(index, league["title"], best, strict=True):
                 texts = map(_entry, rates[row].tolist(), own[row], complete[row], is_best)
                 lines.append(["" if lines else str(surrogate), label, *texts])
         sections.append(("", lines))
@@ -264,14 +284,6 @@ def _entry(rate: float, white_box: bool, complete: bool, best: bool) -> str:
     return Best(text) if best else text
 
 
-def _with_budgets(rows: "pd.DataFrame | pd.Series[Any]") -> list[str]:
-    pairs = zip(rows["attack_label"], rows["budget"], strict=True)
-    return [
-        label if budget == UNBOUNDED or "epsilon=" in label else f"{label}, {budget}"
-        for label, budget in pairs
-    ]
-
-
 def quality_sheets(comparison: Comparison) -> Iterator[Sheet]:
     """ScoreAdv's Table 2, with the cost."""
     rows = comparison.rows
@@ -284,12 +296,12 @@ def quality_sheets(comparison: Comparison) -> Iterator[Sheet]:
     lines = [
         [
             NO_SURROGATE if pd.isna(row["surrogate_label"]) else row["surrogate_label"],
-            label,
+            row["title"],
             *(number(row[key], _DIGITS[key]) for key in titles),
             number(row["seconds_per_image"], ".2f"),
             number(row["gradients_per_image"], ".0f"),
         ]
-        for row, label in zip(_records(rows), _with_budgets(rows), strict=True)
+        for row in _records(rows)
     ]
     remarks = {
         f"{titles[key]} is {each['note']}." for own in notes for key, each in own.items() if "note" in each
@@ -298,7 +310,7 @@ def quality_sheets(comparison: Comparison) -> Iterator[Sheet]:
         remarks.add(
             f"Set metrics compare {', '.join(map(str, sizes))} images with the photos, or else the control's."
         )
-    data = rows.drop(columns=["method_id", "trial_id", "attack_label"]).rename(
+    data = rows.drop(columns=["method_id", "trial_id", "attack_label", "title"]).rename(
         columns={"surrogate_label": "surrogate"}
     )
     header = ["surrogate", "attack", *titles.values(), "s/image", "gradients"]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from ..errors import unknown
+from ..text import aligned
 from . import options
 from .options import option
 
@@ -38,24 +39,47 @@ def list_components(
         print(json.dumps(entries, indent=1))
         return
     for each in kinds:
-        own = [entry for entry in entries if entry["kind"] == each]
-        width = max(len(entry["name"]) for entry in own)
-        print(f"{each}s", *(f"  {entry['name']:{width}}  {entry['summary']}" for entry in own), "", sep="\n")
+        rows = [_line(entry) for entry in entries if entry["kind"] == each]
+        columns = [column for column in zip(*rows, strict=True) if any(column)]
+        print(
+            f"{each}s",
+            *(f"  {line}" for line in aligned(list(zip(*columns, strict=True)), len(columns))),
+            "",
+            sep="\n",
+        )
 
 
 def _entry(component: "Component") -> dict[str, Any]:
-    groups = list(getattr(component, "groups", ()))
+    from ..models.weights import is_on_disk
+    from ..registry import Victim
+
     summary = component.description.partition("\n\n")[0].replace("\n", " ")
-    if "weights" in component.defaults:
-        summary = f"{', '.join(groups):12} {component.defaults['weights']}".strip()
     name = component.name + "NAME" * bool(component.member)
-    return {
+    entry: dict[str, Any] = {
         "name": name,
         "kind": component.kind,
         "summary": summary,
-        "groups": groups,
         "paper": component.paper,
     }
+    defaults = component.defaults_under("small")
+    files = {
+        defaults[key]: each.weights
+        for key, each in component.parameters.items()
+        if each.weights and key in defaults
+    }
+    if files:
+        on_disk = all(is_on_disk(str(location), weights) for location, weights in files.items())
+        entry |= {"weights": [*map(str, files)], "on_disk": on_disk}
+    if isinstance(component, Victim):
+        entry |= {"family": ", ".join(component.groups), "megabytes": component.megabytes}
+    return entry
+
+
+def _line(entry: dict[str, Any]) -> list[str]:
+    size = f"{entry['megabytes']:,} MB" if entry.get("megabytes") else ""
+    place = {True: "on disk", False: "not on disk", None: ""}[entry.get("on_disk")]
+    about = entry["weights"][0] if "weights" in entry and entry["kind"] != "defense" else entry["summary"]
+    return [entry["name"], entry.get("family", ""), size, place, about]
 
 
 def show(

@@ -18,7 +18,10 @@ def run(
     victims: Annotated[list[str] | None, option("Names, groups, or all.", "V[,W]")] = None,
     surrogate: Annotated[
         list[str] | None,
-        option("What attacks differentiate; a+b is an ensemble. [default: mobilenet-v2]", "S[,T]"),
+        option(
+            "What attacks differentiate; a+b is an ensemble. [default: mobilenet-v2; for faces, dinov2-s]",
+            "S[,T]",
+        ),
     ] = None,
     defenses: Annotated[list[str] | None, option("Each is tried in turn. [default: none]", "none,D")] = None,
     dataset: Annotated[
@@ -31,6 +34,9 @@ def run(
     ] = None,
     crop: Annotated[
         bool | None, option("Crop photos to their centre instead of squeezing.", None, "--crop")
+    ] = None,
+    whole_faces: Annotated[
+        bool | None, option("Do not crop face photos with MTCNN.", None, "--whole-faces")
     ] = None,
     set: options.Settings = None,
     targeted: Annotated[
@@ -99,6 +105,7 @@ def import_folder(
     surrogate: Annotated[
         str | None, option("The model that they were made on, to mark it white-box.", "S")
     ] = None,
+    targeted: Annotated[bool, option("They are impersonations, of face pairs.", None, "--targeted")] = False,
     plugin: options.Plugins = None,
     workspace: options.Workspace = None,
 ) -> None:
@@ -108,6 +115,6 @@ def import_folder(
     from ..registry import load_plugins
 
     load_plugins(plugin or ())
-    count, total = import_images(folder, name, dataset, surrogate, workspace)
+    count, total = import_images(folder, name, dataset, surrogate, targeted, workspace)
     command = shlex.join(["harness", "run", "--attack", name, "--dataset", dataset, "--victims", "all"])
     console.out(f"Imported {count} of the dataset's {total} images. Next: {command}", highlight=False)

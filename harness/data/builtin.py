@@ -11,6 +11,7 @@ import pooch
 
 from .. import registry
 from ..errors import HarnessError
+from ..models.weights import cache_folder
 from .dataset import Dataset, Item
 from .layouts import from_rows
 from .tables import read_csv
@@ -41,7 +42,7 @@ def nips17(rows: slice) -> Dataset:
 
     Only the rows asked for are downloaded, at about 0.17 MB each. `images.csv` credits each author.
     """
-    folder = pooch.os_cache("adversarial-harness") / "nips17"
+    folder = cache_folder() / "nips17"
 
     def fetch(name: str, sha256: str | None = None) -> Path:
         try:

@@ -1,5 +1,6 @@
 """A labelled list of image files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,6 +13,13 @@ class Item(NamedTuple):
     """None if a table names an image that is not there. That matters only if its row is selected."""
     label: int
     target: int | None = None
+    partner: Path | None = None
+    """In verification, the photo that this one is compared with."""
+
+
+class Face(NamedTuple):
+    path: Path
+    person: int
 
 
 @dataclass(frozen=True)
@@ -22,3 +30,7 @@ class Dataset:
     classes: tuple[str, ...] | None = None
     """The names of the user's own classes. None where labels are the victims' own output numbers."""
     has_photos: bool = True
+    faces: Sequence[Face] = ()
+    """In verification, the photos whose pairs calibrate a threshold."""
+    attacked: Sequence[tuple[int, int]] = ()
+    """The pairs of those, by position, that are in the dataset and so must not calibrate."""

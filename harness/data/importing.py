@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from .. import registry
 from ..errors import HarnessError, some
-from ..registry.components import NAME_RULE, valid_name
+from ..registry.components import NAME_RULE, compare_pairs, valid_name
 from ..store import schema
 from ..store.ledger import Ledger
 from ..store.workspace import Workspace
@@ -17,18 +17,17 @@ log = logging.getLogger(__name__)
 
 
 def import_images(
-    folder: Path, name: str, dataset: str, surrogate: str | None, workspace: str | Path | None
+    folder: Path, name: str, dataset: str, surrogate: str | None, targeted: bool, workspace: str | Path | None
 ) -> tuple[int, int]:
     """Store the folder's images under the name. Return how many of the dataset's it has, and of how many."""
     if not valid_name(name):
         raise HarnessError(f"{name!r} cannot name an attack. {NAME_RULE}.")
     if name in registry.everything("attack"):
         raise HarnessError(f"{name!r} is a registered attack. Give the imported images a name of their own.")
-    for member in surrogate.split("+") if surrogate else ():
-        registry.find("victim", member)
+    models = [registry.find("victim", member) for member in surrogate.split("+")] if surrogate else []
     if not folder.is_dir():
         raise HarnessError(f"{folder} is not a folder.")
-    _, source, contents = open_dataset(dataset, slice(0, 0))
+    _, source, contents = open_dataset(dataset, slice(0, 0), compare_pairs(models), targeted)
     ids = [item.id for item in contents.items]
     files = _join(find_images(folder), ids)
     if not files:

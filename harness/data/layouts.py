@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
@@ -20,11 +20,7 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 def read_dataset(path: Path) -> Dataset:
     """`path` is the folder, or its label table."""
-    tables = (
-        [path]
-        if path.is_file()
-        else [each for each in sorted(path.iterdir()) if each.name.lower() in _TABLES]
-    )
+    tables = [path] if path.is_file() else [file for name, file in entries(path).items() if name in _TABLES]
     if len(tables) > 1:
         raise HarnessError(
             f"{path} has several label tables. Pass one as the dataset: {some([*map(str, tables)])}."
@@ -32,12 +28,12 @@ def read_dataset(path: Path) -> Dataset:
     if not tables:
         return _class_folders(path)
     table = tables[0]
-    folder = next((each for each in table.parent.iterdir() if each.name.lower() == "images"), table.parent)
+    folder = entries(table.parent).get("images", table.parent)
     images = find_images(folder)
     if table.suffix.lower() != ".txt":
         rows = read_csv(table)
         # ImageNet's own table is in no useful order, so it cycles through the classes as its folders do.
-        return from_rows(_cycled(rows) if table.name.lower() == _TABLES[-1] else rows, images, table)
+        return from_rows(cycled(rows) if table.name.lower() == _TABLES[-1] else rows, images, table)
     labels = read_numbers(table)
     if len(labels) != len(images):
         raise HarnessError(
@@ -47,20 +43,32 @@ def read_dataset(path: Path) -> Dataset:
     return from_rows(rows, images, table)
 
 
-def from_rows(rows: Sequence[Row], images: dict[str, Path], source: Path) -> Dataset:
-    """Join the rows to the files by id."""
-    if not rows:
-        raise HarnessError(f"{source} lists no images.")
+def entries(folder: Path) -> dict[str, Path]:
+    """What the folder holds, by lower-case name."""
+    return {each.name.lower(): each for each in sorted(folder.iterdir())}
+
+
+def resolver(images: dict[str, Path]) -> Callable[[str], str]:
+    """From an id as a table spells it, in any letter case and perhaps with its folder, to the file's."""
     loosely = {name.casefold(): name for name in images}
 
     def named(identifier: str) -> str:
         loose = identifier.casefold()
+        spellings = (loose, loose.removeprefix("images/"), f"images/{loose}")
         return (
             identifier
             if identifier in images
-            else loosely.get(loose) or loosely.get(loose.removeprefix("images/"), identifier)
+            else next(filter(None, map(loosely.get, spellings)), identifier)
         )
 
+    return named
+
+
+def from_rows(rows: Sequence[Row], images: dict[str, Path], source: Path) -> Dataset:
+    """Join the rows to the files by id."""
+    if not rows:
+        raise HarnessError(f"{source} lists no images.")
+    named = resolver(images)
     used = {row.label for row in rows} | {row.target for row in rows if row.target is not None}
     numbers, count, classes = _number_classes(used, source)
     items = [
@@ -114,10 +122,10 @@ def _class_folders(root: Path) -> Dataset:
         )
     numbered = all(folder.isdecimal() for folder in folders)
     rows = [Row(name, int(folder) if numbered else folder, None) for name, folder in classes.items()]
-    return from_rows(_cycled(rows), images, root)
+    return from_rows(cycled(rows), images, root)
 
 
-def _cycled(rows: Iterable[Row]) -> list[Row]:
+def cycled(rows: Iterable[Row]) -> list[Row]:
     """One image of each class in turn. Ordering by digest is a shuffle that a new file barely disturbs."""
     by_class: dict[int | str, list[Row]] = defaultdict(list)
     for row in sorted(rows, key=lambda row: digest(row.id)):

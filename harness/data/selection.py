@@ -13,6 +13,8 @@ from .. import registry
 from ..errors import HarnessError, describe, some
 from ..keys import VERSIONS, digest, digest_file
 from .dataset import Dataset, Item
+from .detection import crop_face
+from .faces import holds_pairs, read_faces
 from .images import decode, fit, to_png
 from .layouts import read_dataset
 
@@ -24,45 +26,60 @@ class Sample(NamedTuple):
     id: str
     path: Path | None
     identity: str
-    """Of the image alone. Its randomness comes from this."""
+    """Of the image alone, with its partner. Its randomness comes from this."""
     label: int
     target: int | None
+    partner: Path | None
 
     @property
     def key(self) -> str:
         return digest(self.identity, self.label, self.target)
 
 
+class View(NamedTuple):
+    """How a photo becomes the image that is attacked."""
+
+    size: int = 224
+    crop: bool = False
+    detect_faces: bool = False
+
+    def png(self, path: Path | None, size: tuple[int, int] | None = None) -> bytes | None:
+        """None if it should show a face and none is found. Without a file, it is plain grey."""
+        size = size or (self.size, self.size)
+        photo: Image.Image | None = decode(path) if path else Image.new("RGB", size, "grey")
+        if photo and self.detect_faces:
+            photo = crop_face(photo)
+        return to_png(fit(photo, size, self.crop)) if photo else None
+
+
 @dataclass(frozen=True)
 class Selection:
     name: str
     source: str
-    classes: tuple[str, ...] | None
+    dataset: Dataset
     samples: list[Sample]
     offset: int
-    size: int
-    crop: bool
+    view: View
 
     @cached_property
     def key(self) -> str:
-        return digest(self.name, self.classes, self.offset, [sample.key for sample in self.samples])
+        return digest(self.name, self.dataset.classes, self.offset, [sample.key for sample in self.samples])
 
-    @property
-    def has_photos(self) -> bool:
-        return self.samples[0].path is not None
-
-    def clean_png(self, sample: Sample, size: tuple[int, int] | None = None) -> bytes:
-        size = size or (self.size, self.size)
-        return to_png(
-            fit(decode(sample.path), size, self.crop) if sample.path else Image.new("RGB", size, "grey")
-        )
+    @cached_property
+    def context(self) -> str:
+        """A digest of what a victim takes from the dataset: its class names, or its faces to calibrate on."""
+        faces = [(digest_file(face.path), face.person) for face in self.dataset.faces]
+        return digest(self.dataset.classes, faces and (faces, self.dataset.attacked, self.view))
 
 
-def open_dataset(dataset: str, rows: slice) -> tuple[str, str, Dataset]:
-    """Its name, where it came from, and its contents."""
+def open_dataset(
+    dataset: str, rows: slice, pairs: bool = False, targeted: bool = False
+) -> tuple[str, str, Dataset]:
+    """Its name, where it came from, and its contents. `pairs` reads class folders as folders of people."""
     path = Path(dataset).expanduser().resolve()
     if dataset not in registry.everything("dataset") and path.exists():
-        return (path if path.is_dir() else path.parent).name, str(path), read_dataset(path)
+        contents = read_faces(path, same=not targeted) if pairs or holds_pairs(path) else read_dataset(path)
+        return (path if path.is_dir() else path.parent).name, str(path), contents
     if Path(dataset).name != dataset:
         raise HarnessError(f"The dataset {path} does not exist.")
     named = registry.find("dataset", dataset)
@@ -70,24 +87,34 @@ def open_dataset(dataset: str, rows: slice) -> tuple[str, str, Dataset]:
 
 
 def select(
-    dataset: str, *, offset: int, limit: int | None, size: int, crop: bool, target_seed: int | None
+    dataset: str,
+    view: View,
+    *,
+    offset: int = 0,
+    limit: int | None = None,
+    pairs: bool = False,
+    target_seed: int | None = None,
 ) -> Selection:
     """`target_seed` is None in an untargeted run."""
     rows = slice(offset, limit and offset + limit)
-    name, source, contents = open_dataset(dataset, rows)
+    name, source, contents = open_dataset(dataset, rows, pairs, target_seed is not None)
     if not (items := contents.items[rows]):
         raise HarnessError(
             f"{source} has {len(contents.items)} images, so none are left after the first {offset}."
         )
+    view = view._replace(detect_faces=view.detect_faces and bool(contents.faces))
 
     def sample(item: Item) -> Sample:
         if item.path is None and contents.has_photos:
             raise HarnessError(f"{item.id} is listed in {source}, but has no image file")
-        identity = digest(item.id, item.path and digest_file(item.path), size, crop, VERSIONS["decoding"])
+        file = item.path and digest_file(item.path)
+        identity = digest(item.id, file, view.size, view.crop, VERSIONS["decoding"])
+        if item.partner:
+            identity = digest(identity, digest_file(item.partner), view.detect_faces)
         target = None if target_seed is None else _target(item, contents.class_count, target_seed)
-        return Sample(item.id, item.path, identity, item.label, target)
+        return Sample(item.id, item.path, identity, item.label, target, item.partner)
 
-    return Selection(name, source, contents.classes, check_each(sample, items), offset, size, crop)
+    return Selection(name, source, contents, check_each(sample, items), offset, view)
 
 
 def _target(item: Item, class_count: int, seed: int) -> int:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,22 +36,50 @@ _FORMATS = (
 
 
 def read_csv(path: Path) -> list[Row]:
-    text = _read(path)
+    layout, records = _read_table(path, _FORMATS)
+    rows: dict[str, Row] = {}
+    for where, (image, label, target) in records:
+        row = Row(
+            _listed_id(image), _class(label, layout, where), _class(target, layout, where) if target else None
+        )
+        if rows.setdefault(row.id, row) is not row:
+            raise HarnessError(f"{where}: the image {row.id!r} is listed twice.")
+    return list(rows.values())
+
+
+def read_pairs(path: Path) -> list[tuple[str, str, bool]]:
+    """Two images, and whether they show the same person."""
+    pairs = []
+    for where, (first, second, same) in _read_table(path, [_Format("image1", "image2", "same", 0)])[1]:
+        answer = {"true": 1, "yes": 1, "false": 0, "no": 0}.get(same.lower(), _whole_number(same))
+        if answer not in (0, 1):
+            raise HarnessError(f"{where}: the column `same` must be 1 or 0, not {same!r}.")
+        pairs.append((_listed_id(first), _listed_id(second), bool(answer)))
+    return pairs
+
+
+def _read_table(path: Path, formats: Sequence[_Format]) -> tuple[_Format, Iterator[tuple[str, list[str]]]]:
+    """The format whose header is found, and each row's place and its cells in that format's columns."""
+    text = read_text(path)
     for separator in ",;\t|":
         lines = _lines(text, separator, path)
         for _, cells in lines:
             header = [_plain(cell) for cell in cells]
-            for layout in _FORMATS:
+            for layout in formats:
                 if _plain(layout.image) in header and _plain(layout.label) in header:
-                    return _rows(path, lines, header, layout)
-    wanted = ", or ".join(f"{layout.image} and {layout.label}" for layout in _FORMATS)
+                    return layout, _records(path, lines, header, layout)
+    wanted = ", or ".join(f"{layout.image} and {layout.label}" for layout in formats)
     raise HarnessError(f"{path} has no header row with the columns {wanted}. It must be UTF-8 text.")
+
+
+def _listed_id(cell: str) -> str:
+    return image_id(cell.replace("\\", "/"))
 
 
 def read_numbers(path: Path) -> list[int]:
     """One label a line, counted from 1, below any title."""
     labels: list[int] = []
-    for number, line in enumerate(_read(path).splitlines(), 1):
+    for number, line in enumerate(read_text(path).splitlines(), 1):
         cell = line.strip(' \t,;"')
         if (label := _whole_number(cell)) is not None:
             labels.append(_from_zero(label, 1, f"{path}, line {number}"))
@@ -60,7 +88,7 @@ def read_numbers(path: Path) -> list[int]:
     return labels
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     if path.stat().st_size > MOST_BYTES:
         raise HarnessError(f"{path} is larger than {MOST_BYTES >> 20} MB, the limit for a label table.")
     # Columns that are never read, such as photographers' names, may be in any encoding.
@@ -83,13 +111,12 @@ def _plain(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading).casefold()
 
 
-def _rows(
+def _records(
     path: Path, lines: Iterator[tuple[int, list[str]]], header: list[str], layout: _Format
-) -> list[Row]:
+) -> Iterator[tuple[str, list[str]]]:
     columns = [_plain(name) for name in (layout.image, layout.label, layout.target)]
     if repeated := [name for name in columns if header.count(name) > 1]:
         raise HarnessError(f"{path} has more than one column {repeated[0]!r}.")
-    rows: dict[str, Row] = {}
     for number, cells in lines:
         if [_plain(cell) for cell in cells] == header:  # joined tables repeat their header
             continue
@@ -99,14 +126,7 @@ def _rows(
             raise HarnessError(
                 f"{where}: {some(cells)!r} lacks its {layout.label if image else layout.image}."
             )
-        row = Row(
-            image_id(image.replace("\\", "/")),
-            _class(label, layout, where),
-            _class(target, layout, where) if target else None,
-        )
-        if rows.setdefault(row.id, row) is not row:
-            raise HarnessError(f"{where}: the image {row.id!r} is listed twice.")
-    return list(rows.values())
+        yield where, [image, label, target]
 
 
 def _class(cell: str, layout: _Format, where: str) -> int | str:

@@ -11,6 +11,14 @@ from .classifier import Classifier
 from .tuning import probe
 
 
+def imagenet_names() -> list[str]:
+    """The 1,000 classes, each as its synonyms with commas between."""
+    from timm.data.imagenet_info import ImageNetInfo
+
+    info = ImageNetInfo()
+    return [info.index_to_description(index) for index in range(info.num_classes())]
+
+
 def match_classes(model: Classifier, wanted: Sequence[str] | None) -> None:
     """Make output i stand for the dataset's class i, and give every output a name."""
     with torch.no_grad():
@@ -23,7 +31,7 @@ def match_classes(model: Classifier, wanted: Sequence[str] | None) -> None:
         model.classes = list(wanted or map(str, range(count)))
     elif len(model.classes) != count:
         raise Unusable(f"It names {len(model.classes)} classes, but has {count} outputs.")
-    elif wanted:
+    elif wanted and list(wanted) != model.classes:
         first = _positions(model.classes, wanted)
         model.order = first + sorted(set(range(count)).difference(first))
         model.classes = [model.classes[position] for position in model.order]

@@ -32,7 +32,7 @@ class Hardware:
     def name(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)
-        return f"{torch.cpu.get_capabilities().get('cpu_name')}, {torch.get_num_threads()} threads"
+        return f"{torch.cpu.get_capabilities().get('cpu_name')}, threads: {torch.get_num_threads()}"
 
     @property
     def cache_bytes(self) -> int:

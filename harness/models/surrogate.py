@@ -6,43 +6,45 @@ import torch
 from torch import Tensor, nn
 
 from ..batch import Batch
-from .classifier import Classifier
+from .model import Model
 from .saliency import Method, saliency
 
 
 class Surrogate(nn.Module):
-    """One model, or an ensemble whose outputs are averaged. Calling it gives those outputs."""
+    """One model, or an ensemble whose scores are averaged. Calling it gives logits or embeddings."""
 
-    def __init__(self, members: Sequence[Classifier]) -> None:
+    def __init__(self, members: Sequence[Model]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
+        self._models = list(members)
         self.task = members[0].task
         self.classes = members[0].classes or []
         self.gradients = 0
         """Backward passes so far, one for each image and member."""
 
     def forward(self, images: Tensor) -> Tensor:
-        outputs = torch.stack([member(images) for member in self.members]).mean(0)
-        if outputs.requires_grad:
-            outputs.register_hook(self._count)
-        return outputs
+        return self._mean([member(images) for member in self._models])
+
+    def scores(self, images: Tensor, batch: Batch) -> Tensor:
+        """What the task reads: for a classifier, the logits."""
+        return self._mean([member.scores(images, batch) for member in self._models])
 
     def loss(self, images: Tensor, batch: Batch) -> Tensor:
         """Per image, the objective to maximise for the run's task and goal: cross-entropy for classifiers."""
-        return self.task.loss(self(images), batch)
+        return self.task.loss(self.scores(images, batch), batch)
 
     def margin(self, images: Tensor, batch: Batch) -> Tensor:
         """Like `loss`, but it does not saturate on confident images: log-odds for classifiers."""
-        return self.task.margin(self(images), batch)
+        return self.task.margin(self.scores(images, batch), batch)
 
     def aimed_loss(self, images: Tensor, batch: Batch) -> Tensor:
         """For attacks that need a target: log p(target), or in an untargeted run log p(runner-up)."""
-        return self.task.aimed_loss(self(images), batch)
+        return self.task.aimed_loss(self.scores(images, batch), batch)
 
     @torch.no_grad()
     def is_fooled(self, images: Tensor, batch: Batch) -> Tensor:
         """Per image, whether the run's goal is met."""
-        verdicts = self.task.judge(self(images), batch)
+        verdicts = self.task.judge(self.scores(images, batch), batch)
         met = [not each.correct if batch.targets is None else each.on_target for each in verdicts]
         return torch.tensor(met, device=images.device)
 
@@ -52,18 +54,24 @@ class Surrogate(nn.Module):
         Score-CAM costs a forward pass for each channel; `channels` keeps only the most active.
         """
 
-        def of(member: nn.Module, one: Batch) -> Tensor:
+        def of(member: Model, one: Batch) -> Tensor:
             self.gradients += 1
-            return saliency(
-                member, lambda x: self.task.evidence(member(x), one), one.images, method, channels
-            )
+            return saliency(member, lambda x: member.evidence(x, one), one.images, method, channels)
 
-        maps = [torch.cat([of(member, batch[[row]]) for row in range(len(batch))]) for member in self.members]
+        maps = [torch.cat([of(member, batch[[row]]) for row in range(len(batch))]) for member in self._models]
         return torch.stack(maps).mean(0)
 
     def names(self, labels: Tensor) -> list[str]:
         """Each class's name, for prompts."""
-        return [self.classes[label].partition(",")[0] for label in labels.tolist()]
+        return [
+            self.classes[label].partition(",")[0] if self.classes else "face" for label in labels.tolist()
+        ]
 
-    def _count(self, gradient: Tensor) -> None:
-        self.gradients += len(gradient) * len(self.members)
+    def _mean(self, outputs: list[Tensor]) -> Tensor:
+        def count(gradient: Tensor) -> None:
+            self.gradients += len(gradient) * len(outputs)
+
+        mean = torch.stack(outputs).mean(0)
+        if mean.requires_grad:
+            mean.register_hook(count)
+        return mean

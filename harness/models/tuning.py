@@ -15,19 +15,21 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..diffusion.prior import Prior
 from ..pixels import resize
-from .classifier import Classifier
+from .model import Model
 
 log = logging.getLogger(__name__)
 
-Rewrite = Callable[[Classifier, Tensor], None]
+Rewrite = Callable[[Model, Tensor], None]
 
 # The largest error allowed, relative to the spread of the original's outputs.
 _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 
 
-def tune(model: Classifier) -> Classifier:
+def tune(model: Model) -> Model:
     """The model frozen and made as fast as float32 allows. Victims judge like this."""
     model.eval().requires_grad_(False)
+    if not model.rewritable:
+        return model
     images = probe(model)
     with torch.no_grad():
         expected = torch.cat([model(image) for image in images.split(1)])
@@ -42,8 +44,10 @@ def tune(model: Classifier) -> Classifier:
     return model
 
 
-def tune_for_gradients(model: Classifier, dtype: torch.dtype, name: str) -> Classifier:
+def tune_for_gradients(model: Model, dtype: torch.dtype, name: str) -> Model:
     """A copy of a tuned model for attacks to differentiate, in `dtype` if it stays faithful there."""
+    if model.dtype == torch.bfloat16 or not (model.rewritable or dtype == torch.bfloat16):
+        return model  # too large to copy for nothing
     images = probe(model)
     with torch.no_grad():
         expected = model(images)
@@ -58,15 +62,13 @@ def tune_prior(prior: Prior, device: torch.device, dtype: torch.dtype) -> Prior:
     return prior.eval().requires_grad_(False).to(device, dtype).to(memory_format=torch.channels_last)
 
 
-def probe(model: Classifier) -> Tensor:
+def probe(model: Model) -> Tensor:
     """Two fixed images that are smooth, as photos are."""
     blobs = torch.rand(2, 3, 7, 7, generator=torch.Generator().manual_seed(0))
     return resize(blobs, model.size).to(model.mean.device)
 
 
-def _attempt(
-    model: Classifier, rewrites: Sequence[Rewrite], images: Tensor, expected: Tensor
-) -> Classifier | None:
+def _attempt(model: Model, rewrites: Sequence[Rewrite], images: Tensor, expected: Tensor) -> Model | None:
     # A user's module may fail in any way under a rewrite: `view` on channels-last is the usual one.
     with suppress(Exception), torch.no_grad():
         tuned = copy.deepcopy(model)
@@ -82,7 +84,7 @@ def _agrees(outputs: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     return bool((outputs - expected).norm() <= _TOLERANCE[dtype] * spread)
 
 
-def _fold_batch_norm(model: Classifier, images: Tensor) -> None:
+def _fold_batch_norm(model: Model, images: Tensor) -> None:
     """Merge each batch norm into the convolution that feeds it. Watching one pass finds the pairs."""
     calls: Counter[nn.Module] = Counter()
     producers: dict[Tensor, nn.Conv2d] = {}
@@ -109,17 +111,17 @@ def _fold_batch_norm(model: Classifier, images: Tensor) -> None:
     _replace(model, replacements)
 
 
-def _channels_last(model: Classifier, images: Tensor) -> None:
+def _channels_last(model: Model, images: Tensor) -> None:
     model.to(memory_format=torch.channels_last)
     model.layout = torch.channels_last
 
 
-def _bfloat16(model: Classifier, images: Tensor) -> None:
+def _bfloat16(model: Model, images: Tensor) -> None:
     model.module.to(torch.bfloat16)
     model.dtype = torch.bfloat16
 
 
-def _unstride_stem(model: Classifier, images: Tensor) -> None:
+def _unstride_stem(model: Model, images: Tensor) -> None:
     stems = [layer for layer in model.modules() if type(layer) is nn.Conv2d and _Stem.fits(layer)]
     _replace(model, {stem: _Stem(stem) for stem in stems})
 

@@ -28,8 +28,10 @@ class Weights:
     select the files to download. The checkpoint's identity becomes part of every result's key.
     """
 
-    def __init__(self, *patterns: str) -> None:
+    def __init__(self, *patterns: str, source: str = "") -> None:
         self.patterns = patterns or ("*",)
+        self.source = source
+        """A sentence on where to get a file that cannot be downloaded."""
 
 
 @dataclass(frozen=True)
@@ -66,8 +68,10 @@ def locate(location: str, weights: Weights) -> Checkpoint:
     path = Path(location).expanduser()
     if path.exists():
         return Checkpoint(location, _local_digest(path, weights), path=path.resolve())
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location):
-        raise Unusable(f"{location} is neither a file, a folder, a hub id nor a URL.")
+    if not _is_hub_id(location):
+        raise Unusable(
+            f"{location} is neither a file, a folder, a hub id nor a URL. {weights.source}".strip()
+        )
     patterns = list(weights.patterns)
     with suppress(OSError, CachedRepoTreeNotFoundError):
         # Only with the listing can the hub library tell a whole snapshot from a part of one.
@@ -86,12 +90,32 @@ def locate(location: str, weights: Weights) -> Checkpoint:
     return Checkpoint(location, f"{location}@{files[0].commit_hash}", weights.patterns, download_bytes=size)
 
 
+def is_on_disk(location: str, weights: Weights) -> bool:
+    """Without asking the network."""
+    if _is_url(location):
+        return _download_path(location).exists()
+    if Path(location).expanduser().exists():
+        return True
+    with suppress(OSError, ValueError):
+        folder = hub.snapshot_download(location, allow_patterns=list(weights.patterns), local_files_only=True)
+        return any(Path(folder).rglob("*.safetensors"))
+    return False
+
+
+def cache_folder() -> Path:
+    return Path(pooch.os_cache("adversarial-harness"))
+
+
+def _is_hub_id(location: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location))
+
+
 def _is_url(location: str) -> bool:
     return location.startswith(("https://", "http://"))
 
 
 def _download_path(url: str) -> Path:
-    return Path(pooch.os_cache("adversarial-harness"), f"{digest(url)[:8]}-{url.rpartition('/')[2]}")
+    return cache_folder() / f"{digest(url)[:8]}-{url.rpartition('/')[2]}"
 
 
 def _locate_url(url: str) -> Checkpoint:

@@ -42,6 +42,11 @@ class Component:
         return parameters_of(self.function, self.name)
 
     @property
+    def positional(self) -> int:
+        """How many arguments come before its parameters."""
+        return len(inspect.signature(self.function).parameters) - len(self.parameters)
+
+    @property
     def description(self) -> str:
         return inspect.getdoc(self.function) or ""
 
@@ -60,13 +65,15 @@ class Attack(Component):
 
     @property
     def uses_surrogate(self) -> bool:
-        return len(inspect.signature(self.function).parameters) - len(self.parameters) > 1
+        return self.positional > 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Victim(Component):
     groups: Sequence[str] = ()
     large: bool = False
+    pairs: bool = False
+    megabytes: int | None = None
 
 
 _table: dict[tuple[Kind, str], Component] = {}
@@ -120,3 +127,8 @@ def find(kind: Kind, name: str, also: Sequence[str] = ()) -> Component:
     if not suffix:
         raise HarnessError(f"{name!r} needs a name after the colon.")
     return replace(component, name=name, defaults=component.member(suffix), member=None)
+
+
+def compare_pairs(victims: Sequence[Component]) -> bool:
+    """Whether there are victims, and all of them are for verification."""
+    return bool(victims) and all(isinstance(each, Victim) and each.pairs for each in victims)

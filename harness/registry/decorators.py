@@ -22,7 +22,7 @@ CONTROL = "resample"
 _POSITIONAL = {
     "attack": (1, 2, "(batch, surrogate, *, …)"),
     "defense": (2, 2, "(images, rng, *, …)"),
-    "victim": (0, 0, "(*, …)"),
+    "victim": (0, 1, "(*, …) or (classes, *, …)"),
 }
 
 
@@ -83,10 +83,22 @@ def attack(
 
 
 def victim(
-    name: str, *, groups: Sequence[str] = (), large: bool = False, **details: Unpack[Details]
+    name: str,
+    *,
+    groups: Sequence[str] = (),
+    large: bool = False,
+    pairs: bool = False,
+    megabytes: int | None = None,
+    **details: Unpack[Details],
 ) -> Decorator:
-    """Register `function(*, parameters…) -> Classifier`. The small preset's `all` omits `large` ones."""
-    return _register(Victim, "victim", name, groups=groups, large=large, **details)
+    """Register `function(*, parameters…) -> Model`.
+
+    A function with a positional argument is given the dataset's own class names, or None for ImageNet.
+    `pairs` marks an Embedder, which needs a dataset of pairs. The small preset's `all` omits `large` ones.
+    """
+    return _register(
+        Victim, "victim", name, groups=groups, large=large, pairs=pairs, megabytes=megabytes, **details
+    )
 
 
 def defense(name: str, **details: Unpack[Details]) -> Decorator:

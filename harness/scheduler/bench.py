@@ -1,12 +1,18 @@
 """A selection's images as they lie in the store, and the loop that takes them through a job."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
+from sqlalchemy import select
+
 from ..data.selection import Sample, Selection, check_each
+from ..errors import HarnessError, some
 from ..store import schema
 from ..store.ledger import Ledger
 from .executor import Chunk, Executor
 from .jobs import Job, Picture, Result
+
+log = logging.getLogger(__name__)
 
 Images = Mapping[int, tuple[int, str]]
 """By sample: the row that a result will belong to, and the name of the image to work on."""
@@ -22,6 +28,7 @@ class Bench:
         self.samples: dict[int, Sample] = {}
         """By id in the store, in the selection's order."""
         self.clean_images: dict[int, str] = {}
+        self._partners: dict[int, str] = {}
 
     def admit(self, clean_record: Mapping[str, object]) -> int:
         """Decode, resize and store each image that is new. Return the id of the method "clean"."""
@@ -29,23 +36,37 @@ class Bench:
         ids = ledger.find(schema.samples, [sample.key for sample in selection.samples])
 
         def stored(sample: Sample) -> dict[str, object]:
-            image = self.workspace.write_image(selection.clean_png(sample))
-            return {
-                "key": sample.key,
-                "name": sample.id,
-                "image": image,
-                "label": sample.label,
-                "target": sample.target,
-            }
+            pngs = [selection.view.png(path) for path in (sample.path, *filter(None, [sample.partner]))]
+            # A pair with no face found in one of its photos is stored without images, and so takes no part.
+            names = [self.workspace.write_image(png) for png in pngs if png] if all(pngs) else []
+            image, partner, *_ = *names, None, None
+            own = {"key": sample.key, "name": sample.id, "label": sample.label, "target": sample.target}
+            return {**own, "image": image, "partner": partner}
 
         new = [sample for sample in selection.samples if sample.key not in ids]
         ids |= zip(
             (sample.key for sample in new), ledger.add(schema.samples, check_each(stored, new)), strict=True
         )
-        self.samples = {ids[sample.key]: sample for sample in selection.samples}
         (clean,) = ledger.add(schema.methods, [clean_record])
         ledger.add_clean_examples(clean)
         self.clean_images = {sample: image for sample, (_, image) in ledger.images(clean).items()}
+        self.samples = {
+            ids[each.key]: each for each in selection.samples if ids[each.key] in self.clean_images
+        }
+        paired = select(schema.samples.c.id, schema.samples.c.partner).where(
+            schema.samples.c.partner.is_not(None)
+        )
+        self._partners = {row.id: row.partner for row in ledger.rows(paired)}
+        if undetected := [sample.id for sample in selection.samples if ids[sample.key] not in self.samples]:
+            if not self.samples:
+                raise HarnessError(
+                    "No face was found in any pair. If the photos are cropped already, pass --whole-faces."
+                )
+            log.warning(
+                "No face was found in %d pairs, which are counted apart: %s.",
+                len(undetected),
+                some(undetected),
+            )
         return clean
 
     def pictures(self, images: Images, with_clean: bool = False) -> Iterator[Picture]:
@@ -55,8 +76,9 @@ class Bench:
             if number in images:
                 row, image = images[number]
                 clean = read(self.clean_images[number]) if with_clean else b""
+                partner = read(self._partners[number]) if sample.partner else b""
                 yield Picture(
-                    row, sample.id, sample.identity, sample.label, sample.target, read(image), clean
+                    row, sample.id, sample.identity, sample.label, sample.target, read(image), clean, partner
                 )
 
     def count(self, images: Images) -> int:

@@ -35,6 +35,7 @@ class Picture(NamedTuple):
     target: int | None
     png: bytes
     clean_png: bytes = b""
+    partner_png: bytes = b""
 
 
 class Job(Protocol):
@@ -127,10 +128,10 @@ class Judge:
         def judge(pictures: Sequence[Picture]) -> list[Result]:
             batch = _batch(pictures, loader.hardware.device, 0, "victim")
             with _seeded(pictures, 0, "victim"), torch.no_grad(), _full_float32():
-                outputs = model(batch.images)
-            if outputs.isnan().any():
+                scores = model.scores(batch.images, batch)
+            if scores.isnan().any():
                 raise InvalidImage(f"the outputs of {self.victim.name} are not finite")
-            return [verdict._asdict() for verdict in model.task.judge(outputs, batch)]
+            return [verdict._asdict() for verdict in model.task.judge(scores, batch)]
 
         return judge
 
@@ -163,6 +164,9 @@ def _batch(pictures: Sequence[Picture], device: torch.device, seed: int, purpose
         targets=None if None in targets else torch.tensor(targets, device=device),
         ids=[picture.id for picture in pictures],
         rng=Rng([digest(seed, picture.identity, purpose) for picture in pictures], device),
+        partners=from_bytes([from_png(each.partner_png) for each in pictures], device)
+        if pictures[0].partner_png
+        else None,
     )
 
 

@@ -1,53 +1,96 @@
 """Loading the models that jobs need, and keeping recent ones while memory allows."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import nn
 
+from ..data.images import from_png
+from ..data.selection import Selection
 from ..diffusion.prior import Prior
 from ..errors import HarnessError, Unusable, describe
 from ..keys import digest
 from ..models.classes import match_classes
 from ..models.classifier import Classifier
+from ..models.embedder import Embedder
 from ..models.hardware import Hardware
+from ..models.model import Model
 from ..models.surrogate import Surrogate
 from ..models.tuning import tune, tune_for_gradients, tune_prior
+from ..pixels import from_bytes
+from ..progress import progress
+from ..registry.components import compare_pairs
 from .settings import Setting
 
 Module = TypeVar("Module", bound=nn.Module)
 
 
 class Loader:
-    def __init__(self, hardware: Hardware, classes: Sequence[str] | None) -> None:
+    def __init__(self, hardware: Hardware, selection: Selection | None = None) -> None:
         self.hardware = hardware
-        self._classes = classes
+        self.calibrations: dict[Setting, dict[str, float]] = {}
+        """Each Embedder's threshold. One that the store has is put here, and not measured again."""
+        self._selection = selection
         self._cache: dict[tuple[object, ...], _Loaded] = {}
         self._states: dict[Setting, str] = {}
 
-    def victim(self, setting: Setting) -> Classifier:
-        def load() -> Classifier:
+    def victim(self, setting: Setting) -> Model:
+        model = self._model(setting)
+        if isinstance(model, Embedder) and self._selection and setting not in self.calibrations:
+            self.calibrations[setting] = self._calibrate(model, setting.name, self._selection)
+        if isinstance(model, Embedder) and setting in self.calibrations:
+            model.threshold = self.calibrations[setting]["threshold"]
+        return model
+
+    def _model(self, setting: Setting) -> Model:
+        classes = self._selection.dataset.classes if self._selection else None
+
+        def load() -> Model:
             with _loading(setting.name):
-                model = setting.component.function(**self.arguments(setting))
-                if not isinstance(model, Classifier):
-                    raise Unusable(f"It must return a harness.Classifier, not a {type(model).__name__}.")
+                component = setting.component
+                model = component.function(*[classes][: component.positional], **self.arguments(setting))
+                if not isinstance(model, Model):
+                    raise Unusable(
+                        f"It must return a harness.Classifier or the like, not a {type(model).__name__}."
+                    )
+                if isinstance(model, Embedder) != compare_pairs([component]):
+                    raise Unusable("An Embedder, and nothing else, is registered with pairs=True.")
                 if not setting.checkpoints:
                     state = _state_digest(model)
                     if self._states.setdefault(setting, state) != state:
                         raise Unusable("Its weights changed during the run.")
-                model = tune(model.to(self.hardware.device, torch.float32))
-                match_classes(model, self._classes)
+                model.module.to(model.dtype)
+                model = tune(model.to(self.hardware.device))
+                if isinstance(model, Classifier):
+                    match_classes(model, classes)
                 return model
 
         return self._cached(("victim", setting), load)
 
+    @torch.no_grad()
+    def _calibrate(self, model: Embedder, name: str, selection: Selection) -> dict[str, float]:
+        if model.threshold is not None:
+            return {"threshold": model.threshold}
+        faces, embeddings = selection.dataset.faces, {}
+        with progress(f"Calibrating {name}", len(faces)) as advance, _loading(name):
+            for index, face in enumerate(faces):
+                if png := selection.view.png(face.path):
+                    embeddings[index] = model(from_bytes([from_png(png)], self.hardware.device)).cpu()
+                advance(1)
+            place = {index: position for position, index in enumerate(embeddings)}
+            attacked = [
+                (place[a], place[b]) for a, b in selection.dataset.attacked if a in place and b in place
+            ]
+            people = torch.tensor([faces[index].person for index in embeddings])
+            return model.calibrate(torch.cat(list(embeddings.values())), people, attacked)
+
     def state(self, setting: Setting) -> str:
         """A digest of the weights of a victim that names no checkpoint."""
         if setting not in self._states:
-            self.victim(setting)
+            self._model(setting)
         return self._states[setting]
 
     def surrogate(self, members: tuple[Setting, ...]) -> Surrogate:
@@ -55,9 +98,9 @@ class Loader:
             models = [
                 tune_for_gradients(self.victim(each), self.hardware.dtype, each.name) for each in members
             ]
-            if len({len(model.classes or ()) for model in models}) > 1:
+            if len({(model.task.name, len(model.classes or ())) for model in models}) > 1:
                 raise HarnessError(
-                    f"The ensemble {'+'.join(each.name for each in members)} mixes different classes."
+                    f"The ensemble {'+'.join(each.name for each in members)} mixes tasks or classes."
                 )
             return Surrogate(models)
 
@@ -115,10 +158,10 @@ def _loading(name: str) -> Iterator[None]:
         raise Unusable(f"{name}: {describe(error)[:500]}") from error
 
 
-def _state_digest(model: Classifier) -> str:
+def _state_digest(model: Model) -> str:
     state = hashlib.sha256()
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, torch.Tensor):
             state.update(name.encode())
             state.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return digest(state.hexdigest(), model.size, model.classes)
+    return digest(state.hexdigest(), model.size, model.interpolation, model.classes)

@@ -73,7 +73,7 @@ class Measuring:
             return {"images": count, "note": f"withheld: needs {fewest} images, has {count}"}
         if stored.get("images") == count and "value" in stored:
             return stored
-        reference = self._clean if self.bench.selection.has_photos else trial.baseline
+        reference = self._clean if self.bench.selection.dataset.has_photos else trial.baseline
         made, usual = self._features_of(network, trial.method), self._features_of(network, reference)
         pairs = [
             torch.stack([features[sample] for sample in made if sample in usual])

@@ -9,17 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from .. import registry
-from ..data.selection import Selection, select
+from ..data.selection import Selection, View, select
 from ..errors import HarnessError, Unusable
 from ..models.hardware import Hardware
 from ..models.weights import Checkpoint
 from ..registry import Attack, Victim
+from ..registry.components import compare_pairs
 from .request import Request
 from .settings import Configurator, Setting
 
 log = logging.getLogger(__name__)
 
 MOST_CELLS = 100_000
+DEFAULT_SURROGATES = ("mobilenet-v2", "dinov2-s")
+"""For single images, and for pairs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,12 +93,16 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> 
     preset = request.preset or ("paper" if hardware.device.type == "cuda" else "small")
     selection = select(
         request.dataset,
+        View(request.size, request.crop, detect_faces=not request.whole_faces),
         offset=request.offset,
         limit=request.limit,
-        size=request.size,
-        crop=request.crop,
+        pairs=_asks_for_pairs(request),
         target_seed=request.seed if request.targeted else None,
     )
+    if not request.surrogate:
+        request = request.model_copy(
+            update={"surrogate": [DEFAULT_SURROGATES[bool(selection.dataset.faces)]]}
+        )
     planner = _Planner(request, Configurator(request.set, preset), selection)
     imported_names = {name for name, _ in imports} - registry.everything("attack").keys()
     methods = planner.methods(
@@ -134,6 +141,18 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> 
     )
 
 
+def _asks_for_pairs(request: Request) -> bool:
+    """Folders of people look like folders of classes, so the models that are named decide."""
+    names = [
+        *request.victims,
+        *(member for ensemble in request.surrogate or () for member in ensemble.split("+")),
+    ]
+    groups, victims = registry.groups(), registry.everything("victim")
+    return compare_pairs(
+        [each for name in names for each in groups.get(name, [victims[name]] if name in victims else [])]
+    )
+
+
 class _Planner:
     def __init__(self, request: Request, configurator: Configurator, selection: Selection) -> None:
         self.request = request
@@ -167,7 +186,7 @@ class _Planner:
         )
 
     def _settings(self, attack: Attack) -> list[Setting]:
-        photos = self.selection.has_photos
+        photos = self.selection.dataset.has_photos
         no_reference = {} if photos or "reference" not in attack.parameters else {"reference": False}
         settings = self.configurator.settings(attack, **no_reference)
         if not photos and not all(setting.from_noise for setting in settings):
@@ -184,7 +203,7 @@ class _Planner:
         if not attack.uses_surrogate:
             yield ()
             return
-        for ensemble in self.request.surrogate:
+        for ensemble in self.request.surrogate or ():
             yield from product(*(self._model(name.strip()) for name in sorted(ensemble.split("+"))))
 
     def defenses(self) -> list[Setting | None]:
@@ -202,7 +221,9 @@ class _Planner:
         everyone = [
             each
             for each in registry.everything("victim").values()
-            if isinstance(each, Victim) and not each.member
+            if isinstance(each, Victim)
+            and not each.member
+            and each.pairs == bool(self.selection.dataset.faces)
         ]
         groups["all"] = [each for each in everyone if not each.large or self.configurator.preset != "small"]
         if "all" in self.request.victims and (left_out := len(everyone) - len(groups["all"])):
@@ -229,6 +250,11 @@ class _Planner:
     def _model(self, name: str) -> list[Setting]:
         if name not in self._models:
             victim = registry.find("victim", name, also=["all", *registry.groups()])
+            if compare_pairs([victim]) != bool(self.selection.dataset.faces):
+                needed = "pairs of faces" if compare_pairs([victim]) else "images with classes"
+                raise Unusable(
+                    f"{name}: It needs a dataset of {needed}, and {self.selection.name} was not read as one."
+                )
             try:
                 self._models[name] = self.configurator.settings(victim)
             except Unusable as error:

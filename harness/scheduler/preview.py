@@ -5,13 +5,13 @@ from itertools import product
 import pandas as pd
 from sqlalchemy import Table
 
-from ..analysis.formats import aligned
 from ..analysis.labels import with_settings
 from ..analysis.sheets import ABSENT
 from ..data.selection import check_each
 from ..store import schema
 from ..store.ledger import Ledger
 from ..store.packing import Outcome
+from ..text import aligned
 from .plan import Imported, Method, Plan
 from .records import Record, Records
 
@@ -25,7 +25,7 @@ def preview(plan: Plan, records: Records, ledger: Ledger | None) -> pd.DataFrame
     samples = plan.selection.samples
     known = ledger.find(schema.samples, [sample.key for sample in samples]) if ledger else {}
     check_each(
-        lambda sample: len(plan.selection.clean_png(sample)),
+        lambda sample: bool(plan.selection.view.png(sample.path)),
         [sample for sample in samples if sample.key not in known],
     )
     ids = set(known.values())

@@ -12,7 +12,6 @@ from .settings import Setting
 
 Record = dict[str, Any]
 
-TASK = "classification"
 _LIBRARIES = (
     "adversarial-harness",
     "torch",
@@ -62,7 +61,7 @@ class Records:
             "precision": self._request.precision,
         }
         norm = method.spec.norm if "epsilon" in method.attack.values else None
-        versions = [VERSIONS[part] for part in ("rng", "rounding", TASK)]
+        versions = [VERSIONS[part] for part in ("rng", "rounding", "tasks")]
         return {
             **_NO_ATTACK,
             **method.attack.row,
@@ -77,7 +76,7 @@ class Records:
 
     def victim(self, victim: Setting) -> Record:
         weights = victim.weights if victim.checkpoints else {"state": self._state_of(victim)}
-        key = digest(victim.key, weights, self._plan.selection.classes, VERSIONS[TASK])
+        key = digest(victim.key, weights, self._plan.selection.context, VERSIONS["tasks"])
         return {**victim.row, "key": key, "weights": weights, "changed": victim.changed}
 
     def defense(self, defense: Setting | None) -> Record:
@@ -88,12 +87,11 @@ class Records:
 
     def selection(self) -> Record:
         selection = self._plan.selection
-        view = {"offset": selection.offset, "size": selection.size, "crop": selection.crop}
+        view = {"offset": selection.offset, **selection.view._asdict()}
         return {
             "key": selection.key,
             "dataset": selection.name,
             "source": selection.source,
-            "task": TASK,
             **view,
         }
 

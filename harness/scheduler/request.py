@@ -66,13 +66,14 @@ class Request(BaseModel):
 
     attack: Names
     victims: Names
-    surrogate: Names = ["mobilenet-v2"]
+    surrogate: Names | None = None
     defenses: Names = ["none"]
     dataset: Text = "sample"
     limit: Annotated[int, Field(ge=1)] | None = None
     offset: Annotated[int, Field(ge=0)] = 0
     size: Annotated[int, Field(ge=8, le=MOST_PIXELS_A_SIDE)] = 224
     crop: bool = False
+    whole_faces: bool = False
     targeted: bool = False
     metrics: Annotated[list[str], BeforeValidator(_names), AfterValidator(_metrics)] = []
     preset: Literal["small", "paper"] | None = None

@@ -62,9 +62,7 @@ def dry(requests: Sequence[Request], workspace: str | Path | None) -> pd.DataFra
     tables = []
     for plan in _plans(requests, ledger):
         _announce(plan)
-        tables.append(
-            preview(plan, Records(plan, Loader(plan.hardware, plan.selection.classes).state), ledger)
-        )
+        tables.append(preview(plan, Records(plan, Loader(plan.hardware, plan.selection).state), ledger))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -113,7 +111,7 @@ def _announce(plan: Plan) -> int:
     size = sum(checkpoint.download_bytes for checkpoint in plan.downloads)
     log.info("%s", plan.request.command)
     log.info(
-        "%d images on %s. To download: %s.",
+        "%d images. Device: %s. To download: %s.",
         len(plan.selection.samples),
         plan.hardware.name,
         decimal(size) if size else "nothing",
@@ -122,7 +120,7 @@ def _announce(plan: Plan) -> int:
 
 
 def _execute(plan: Plan, ledger: Ledger) -> int:
-    loader = Loader(plan.hardware, plan.selection.classes)
+    loader = Loader(plan.hardware, plan.selection)
     records = Records(plan, loader.state)
     stages = Stages(
         plan, records, loader, Bench(plan.selection, ledger, InProcess(loader), plan.hardware.batch_size)

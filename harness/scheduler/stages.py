@@ -14,6 +14,7 @@ from ..progress import progress
 from ..store import schema
 from ..store.ledger import Cell, Trial
 from ..store.packing import pack_ids
+from ..tasks.classification import Classification
 from .accuracy import check_accuracy
 from .bench import Bench, Images
 from .jobs import Adopt, Defend, Generate, Judge, Picture
@@ -70,46 +71,58 @@ class Stages:
                 abilities = prior.component.abilities
                 if abilities is None:
                     user.check_prior(name, abilities := self.loader.prior(prior).abilities)
-                if "classes" in abilities and "text" not in abilities and self.plan.selection.classes:
+                if "classes" in abilities and "text" not in abilities and self.plan.selection.dataset.classes:
                     raise HarnessError(
                         f"The prior {prior.name} knows ImageNet's classes, not this dataset's."
                     )
 
     def _screen(self, model: Setting) -> int:
         record = self.records.victim(model)
-        known = self.ledger.rows(
-            select(schema.victims.c.classes).where(schema.victims.c.key == record["key"])
-        )
-        classes = known[0].classes if known else self.loader.victim(model).classes or []
-        for sample in self.bench.samples.values():
-            if (highest := max(sample.label, sample.target or 0)) >= len(classes):
+        known = self.ledger.rows(select(schema.victims).where(schema.victims.c.key == record["key"]))
+        if known:
+            facts = {name: known[0]._mapping[name] for name in ("task", "classes", "calibration")}
+            self.loader.calibrations[model] = facts["calibration"]
+        else:
+            loaded = self.loader.victim(model)
+            calibration = self.loader.calibrations.get(model, {})
+            facts = {"task": loaded.task.name, "classes": loaded.classes or [], "calibration": calibration}
+        count = len(facts["classes"])
+        for sample in self.bench.samples.values() if count else ():
+            if (highest := max(sample.label, sample.target or 0)) >= count:
                 raise Unusable(
-                    f"{model.name}: It has {len(classes)} classes, but {sample.id} needs class {highest}, "
+                    f"{model.name}: It has {count} classes, but {sample.id} needs class {highest}, "
                     "counted from 0."
                 )
-        (victim,) = self.ledger.add(schema.victims, [{**record, "classes": classes}])
-        if not self.plan.selection.has_photos:
-            return victim
+        (victim,) = self.ledger.add(schema.victims, [record | facts])
+        if self.plan.selection.dataset.has_photos:
+            self._check_accuracy(model, victim, count if facts["task"] == Classification.name else None)
+        return victim
+
+    def _check_accuracy(self, model: Setting, victim: int, class_count: int | None) -> None:
         first = dict(islice(self.bench.samples.items(), _SCREENED_IMAGES))
         waiting = self._unjudged(self.clean, victim, self.undefended)
         if waiting := {number: waiting[number] for number in first if number in waiting}:
             with progress(f"Checking {model.name}", len(waiting)) as advance:
                 self._judge(model, victim, self.undefended, waiting, advance)
-        answers = self.ledger.rows(
-            select(schema.examples.c.sample_id, schema.predictions.c.answer)
+        rows = self.ledger.rows(
+            select(schema.examples.c.sample_id, *schema.predictions.c["answer", "correct"])
             .join(schema.predictions, schema.predicted_by(victim, self.undefended))
             .where(schema.examples.c.method_id == self.clean, schema.examples.c.sample_id.in_(first))
             .where(schema.predictions.c.error.is_(None))
         )
-        if answers and not self.plan.request.allow_low_accuracy:
-            labels = [first[row.sample_id].label for row in answers]
-            check_accuracy(model.name, [row.answer for row in answers], labels, len(classes))
-        return victim
+        if rows and not self.plan.request.allow_low_accuracy:
+            shifts = [row.answer - first[row.sample_id].label for row in rows]
+            check_accuracy(model.name, sum(row.correct for row in rows), shifts, class_count)
 
     def open_cells(self, run: int) -> None:
         ledger, plan = self.ledger, self.plan
-        packed = pack_ids(list(self.bench.samples))
-        (selection,) = ledger.add(schema.selections, [{**self.records.selection(), "samples": packed}])
+        packed, undetected = (
+            pack_ids(list(self.bench.samples)),
+            len(plan.selection.samples) - len(self.bench.samples),
+        )
+        (selection,) = ledger.add(
+            schema.selections, [{**self.records.selection(), "samples": packed, "undetected": undetected}]
+        )
         defenses = ledger.add(schema.defenses, [self.records.defense(defense) for defense in plan.defenses])
         self.defenses = dict(zip(plan.defenses, defenses, strict=True))
         sources: list[Method | Imported] = [*plan.methods, *plan.imported]
@@ -165,8 +178,8 @@ class Stages:
                 continue
             png = self.bench.workspace.read_image(source.images[picture.id])
             height, width, _ = from_png(png).shape
-            clean = self.plan.selection.clean_png(self.bench.samples[picture.row], (width, height))
-            yield picture._replace(png=png, clean_png=clean)
+            clean = self.plan.selection.view.png(self.bench.samples[picture.row].path, (width, height))
+            yield picture._replace(png=png, clean_png=clean or b"")
 
     def defend(self) -> None:
         """A defended image is stored once, for all victims."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import JSON, ColumnElement, Row, Select, Table, case, func, literal, select, true, update
+from sqlalchemy import JSON, ColumnElement, Row, Select, Table, case, func, literal, select, update
 from sqlalchemy.dialects.sqlite import insert
 
 from .packing import Outcome, pack_metrics
@@ -64,7 +64,7 @@ class Ledger:
 
     def add_clean_examples(self, clean: int) -> None:
         """Every sample's own image is an example of the method "clean", and is judged like any other."""
-        own = select(literal(clean), samples.c.id, samples.c.image).where(true())
+        own = select(literal(clean), samples.c.id, samples.c.image).where(samples.c.image.is_not(None))
         statement = insert(examples).from_select(["method_id", "sample_id", "image"], own)
         with self.workspace.connect() as connection:
             connection.execute(statement.on_conflict_do_nothing())
@@ -106,9 +106,8 @@ class Ledger:
             (predictions.c.example_id.is_(None), 0),
             (predictions.c.abstained, Outcome.JUDGED | Outcome.ABSTAINED),
             (predictions.c.flagged, Outcome.JUDGED | Outcome.FLAGGED),
-            (predictions.c.correct, Outcome.JUDGED | Outcome.CORRECT),
-            (predictions.c.on_target, Outcome.JUDGED | Outcome.WRONG | Outcome.ON_TARGET),
-            else_=Outcome.JUDGED | Outcome.WRONG,
+            else_=case((predictions.c.correct, int(Outcome.JUDGED)), else_=Outcome.JUDGED | Outcome.WRONG)
+            + case((predictions.c.on_target, int(Outcome.ON_TARGET)), else_=0),
         )
         query = (
             select(examples.c.sample_id, verdict)
@@ -147,4 +146,7 @@ def _paired(clean: int, attacked: int) -> int:
         return Outcome.FAILED
     if not (clean and attacked):
         return 0
-    return attacked | (Outcome.CLEAN_CORRECT if clean & Outcome.CORRECT else 0)
+    correct = not clean & (Outcome.WRONG | Outcome.ABSTAINED | Outcome.FLAGGED)
+    return (
+        attacked | Outcome.CLEAN_CORRECT * correct | Outcome.CLEAN_ON_TARGET * bool(clean & Outcome.ON_TARGET)
+    )

@@ -15,7 +15,7 @@ class Outcome(IntEnum):
     JUDGED = 1
     FAILED = 2
     CLEAN_CORRECT = 4
-    CORRECT = 8
+    CLEAN_ON_TARGET = 8
     WRONG = 16
     """An image that the defense abstained on or flagged is neither correct nor wrong."""
     ON_TARGET = 32

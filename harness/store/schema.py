@@ -72,7 +72,8 @@ runs = _numbered(
 samples = _keyed(
     "samples",
     _required("name", Text),
-    _required("image", Text),
+    Column("image", Text),  # null if no face was found
+    Column("partner", Text),
     _required("label", Integer),
     Column("target", Integer),
 )
@@ -82,10 +83,11 @@ selections = _keyed(
     "selections",
     _required("dataset", Text),
     _required("source", Text),
-    _required("task", Text),
     _required("offset", Integer),
     _required("size", Integer),
     _required("crop", Boolean),
+    _required("detect_faces", Boolean),
+    _required("undetected", Integer),
     _required("samples", LargeBinary),
 )
 
@@ -105,7 +107,14 @@ methods = _keyed(
 )
 
 # `changed` holds the parameters that differ from the defaults.
-victims = _keyed("victims", *_component(), _required("changed", JSON), _required("classes", JSON))
+victims = _keyed(
+    "victims",
+    *_component(),
+    _required("changed", JSON),
+    _required("task", Text),
+    _required("classes", JSON),
+    _required("calibration", JSON),
+)
 defenses = _keyed("defenses", *_component(), _required("changed", JSON), Column("seed", Integer))
 
 METRICS = ("seconds", "gradients", "psnr", "ssim", "l2", "linf", "lpips", "dino")

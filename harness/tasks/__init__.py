@@ -1,4 +1,4 @@
-"""A task says what an attack should maximise, and what a model's output amounts to."""
+"""A task says what an attack should maximise, and what a model's scores amount to."""
 
 from typing import NamedTuple, Protocol
 
@@ -12,23 +12,22 @@ class Verdict(NamedTuple):
 
     answer: int
     confidence: float
+    """The probability of that answer, or in verification the cosine."""
     correct: bool
     on_target: bool
+    """It gave or accepted the target. A model that answers questions is always asked about one."""
 
 
 class Task(Protocol):
     name: str
 
-    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def loss(self, scores: Tensor, batch: Batch) -> Tensor:
         """The customary objective, per image. Attacks maximise it."""
 
-    def margin(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def margin(self, scores: Tensor, batch: Batch) -> Tensor:
         """An objective with the same aim that never saturates. It is near zero at the decision boundary."""
 
-    def aimed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def aimed_loss(self, scores: Tensor, batch: Batch) -> Tensor:
         """The targeted objective. In an untargeted run it aims at the nearest wrong answer."""
 
-    def evidence(self, outputs: Tensor, one: Batch) -> Tensor:
-        """How strongly each output supports the true answer of the batch's one image."""
-
-    def judge(self, outputs: Tensor, batch: Batch) -> list[Verdict]: ...
+    def judge(self, scores: Tensor, batch: Batch) -> list[Verdict]: ...

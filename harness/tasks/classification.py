@@ -1,4 +1,4 @@
-"""Classification: the outputs are logits, and the answer is the largest."""
+"""Classification: the scores are logits, and the answer is the largest."""
 
 import math
 
@@ -13,28 +13,25 @@ from . import Verdict
 class Classification:
     name = "classification"
 
-    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def loss(self, scores: Tensor, batch: Batch) -> Tensor:
         if batch.targets is None:
-            return F.cross_entropy(outputs, batch.labels, reduction="none")
-        return -F.cross_entropy(outputs, batch.targets, reduction="none")
+            return F.cross_entropy(scores, batch.labels, reduction="none")
+        return -F.cross_entropy(scores, batch.targets, reduction="none")
 
-    def margin(self, outputs: Tensor, batch: Batch) -> Tensor:
+    def margin(self, scores: Tensor, batch: Batch) -> Tensor:
         if batch.targets is not None:
-            return _log_odds(outputs, batch.targets)
-        return -_log_odds(outputs, batch.labels)
+            return _log_odds(scores, batch.targets)
+        return -_log_odds(scores, batch.labels)
 
-    def aimed_loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        runner_up = outputs.scatter(1, batch.labels[:, None], -math.inf).argmax(1)
+    def aimed_loss(self, scores: Tensor, batch: Batch) -> Tensor:
+        runner_up = scores.scatter(1, batch.labels[:, None], -math.inf).argmax(1)
         return -F.cross_entropy(
-            outputs, runner_up if batch.targets is None else batch.targets, reduction="none"
+            scores, runner_up if batch.targets is None else batch.targets, reduction="none"
         )
 
-    def evidence(self, outputs: Tensor, one: Batch) -> Tensor:
-        return outputs[:, one.labels[0]]
-
-    def judge(self, outputs: Tensor, batch: Batch) -> list[Verdict]:
-        answers = outputs.argmax(1)
-        confidences = outputs.softmax(1).amax(1)
+    def judge(self, scores: Tensor, batch: Batch) -> list[Verdict]:
+        answers = scores.argmax(1)
+        confidences = scores.softmax(1).amax(1)
         correct = answers == batch.labels
         on_target = torch.zeros_like(correct) if batch.targets is None else answers == batch.targets
         columns = (column.tolist() for column in (answers, confidences, correct, on_target))

@@ -1,0 +1,29 @@
+"""Verification: the scores are an image's cosine with its partner, and the threshold.
+
+In an untargeted run the partner is the same person, and the attack dodges. In a targeted run
+it is someone else, whom the attack impersonates.
+"""
+
+from torch import Tensor
+
+from ..batch import Batch
+from . import Verdict
+
+
+class Verification:
+    name = "verification"
+
+    def margin(self, scores: Tensor, batch: Batch) -> Tensor:
+        above = scores[:, 0] - scores[:, 1]
+        return -above if batch.targets is None else above
+
+    # A cosine does not saturate, and there is only one wrong answer to aim at.
+    loss = aimed_loss = margin
+
+    def judge(self, scores: Tensor, batch: Batch) -> list[Verdict]:
+        same = batch.targets is None
+        answers = [(cosine > threshold, cosine) for cosine, threshold in scores.tolist()]
+        return [
+            Verdict(int(accepted), cosine, accepted == same, accepted and not same)
+            for accepted, cosine in answers
+        ]

@@ -1,0 +1,39 @@
+"""Any checkpoint of timm or transformers, by name or folder."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import PositiveInt
+
+import harness
+
+from .loaders import Channels, timm_classifier, timm_defaults, transformers_classifier
+from .vision_language import FILES, QUESTION, Question, vision_language_model
+
+harness.victim("timm:", member=timm_defaults)(timm_classifier)
+
+
+@harness.victim("hf:", member=lambda location: {"weights": location})
+def transformers_model(
+    classes: Sequence[str] | None,
+    *,
+    weights: Annotated[Path, FILES],
+    size: PositiveInt | None = None,
+    mean: Channels | None = None,
+    std: Channels | None = None,
+    question: Question | None = None,
+    threshold: float | None = None,
+) -> harness.Model:
+    """An image classifier or a vision-language model from transformers, by hub id or folder."""
+    (architecture, *_) = json.loads((weights / "config.json").read_bytes())["architectures"]
+    if not architecture.endswith("ForConditionalGeneration"):
+        if question is not None or threshold is not None:
+            raise harness.HarnessError("It is a classifier, so it takes no question or threshold.")
+        return transformers_classifier(weights=weights, size=size, mean=mean, std=std)
+    if size or mean or std:
+        raise harness.HarnessError("It is a vision-language model, so its size, mean and std are fixed.")
+    return vision_language_model(
+        classes, weights=weights, question=question or QUESTION, threshold=threshold or 0
+    )

@@ -1,0 +1,99 @@
+"""CLIP as a zero-shot classifier over the dataset's class names, through open_clip."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+import harness
+from harness.keys import digest
+from harness.models.weights import cache_folder
+
+_FILE = "open_clip_model.safetensors"
+
+
+def zero_shot(
+    classes: Sequence[str] | None,
+    *,
+    architecture: str,
+    tag: str,
+    weights: Annotated[Path, harness.Weights(_FILE)],
+    templates: Literal["single", "simple", "openai"] = "single",
+) -> harness.Classifier:
+    """CLIP's image tower against the embeddings of the class names.
+
+    `templates` is "a photo of a {name}." alone, or open_clip's sets of 7 or 80. Two ImageNet
+    names, missile and sunglasses, occur twice, so those classes tie.
+    """
+    import open_clip
+
+    file = weights / _FILE if weights.is_dir() else weights
+    config = open_clip.get_pretrained_cfg(architecture, tag)
+    # OpenAI's weights need QuickGELU, and open_clip only warns if the architecture's name lacks it.
+    model = open_clip.create_model(
+        architecture, str(file), force_quick_gelu=config.get("quick_gelu", False)
+    ).eval()
+    names = [name.replace("_", " ") for name in classes] if classes else list(open_clip.IMAGENET_CLASSNAMES)
+    phrases = {
+        "single": ["a photo of a {}."],
+        "simple": open_clip.SIMPLE_IMAGENET_TEMPLATES,
+        "openai": open_clip.OPENAI_IMAGENET_TEMPLATES,
+    }
+    # Embedding 1,000 names takes minutes on a CPU.
+    version = (str(file.resolve()), file.stat().st_mtime_ns, file.stat().st_size)
+    cached = cache_folder() / f"clip-text-{digest(architecture, tag, version, names, templates)}.pt"
+    if not cached.exists():
+        texts = open_clip.build_zero_shot_classifier(
+            model, open_clip.get_tokenizer(architecture), names, phrases[templates]
+        )
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(texts, partial := cached.with_suffix(f".{os.getpid()}"))
+        partial.replace(cached)
+    return harness.Classifier(
+        _ZeroShot(model.visual, model.logit_scale.detach().exp() * torch.load(cached, weights_only=True)),
+        size=model.visual.image_size,
+        mean=config.get("mean") or open_clip.OPENAI_DATASET_MEAN,
+        std=config.get("std") or open_clip.OPENAI_DATASET_STD,
+        interpolation=config.get("interpolation") or "bicubic",
+        classes=classes or names,
+    )
+
+
+class _ZeroShot(nn.Module):
+    def __init__(self, image_tower: nn.Module, texts: Tensor) -> None:
+        super().__init__()
+        self.image_tower = image_tower
+        self.texts = nn.Buffer(texts)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # Logits near 30 that differ in their first decimal do not fit bfloat16.
+        return nn.functional.normalize(self.image_tower(images).float()) @ self.texts.float()
+
+
+def _open_clip_defaults(name: str) -> dict[str, Any]:
+    import open_clip
+
+    architecture, _, tag = name.partition("/")
+    if not (repository := open_clip.get_pretrained_cfg(architecture, tag).get("hf_hub")):
+        raise harness.HarnessError(f"open_clip has no hub checkpoint {name!r}. Write it as ARCHITECTURE/TAG.")
+    return {"architecture": architecture, "tag": tag, "weights": repository.rstrip("/")}
+
+
+for name, architecture, repository, megabytes in (
+    ("clip-b32", "ViT-B-32", "timm/vit_base_patch32_clip_224.openai", 605),
+    ("clip-l14", "ViT-L-14", "timm/vit_large_patch14_clip_224.openai", 1710),
+):
+    harness.victim(
+        name,
+        groups=["clip"],
+        large=name != "clip-b32",
+        megabytes=megabytes,
+        paper="Radford et al., Learning Transferable Visual Models From Natural Language "
+        "Supervision, ICML 2021",
+        defaults={"architecture": architecture, "tag": "openai", "weights": repository},
+    )(zero_shot)
+
+harness.victim("open_clip:", member=_open_clip_defaults)(zero_shot)
