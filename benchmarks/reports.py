@@ -39,7 +39,7 @@ def fill(folder, predictions, images):
         return {"key": name, "name": name, "params": {}, "weights": {"state": name}, **more}
 
     def method(key, **more):
-        return named(key, members=[], surrogate=None, targeted=False, adaptive=False, from_noise=False) | more
+        return named(key, members=[], surrogate=None, targeted=False, from_noise=False) | more
 
     samples = ledger.add(
         schema.samples, [{"key": str(n), "name": str(n), "image": picture, "label": 0} for n in range(images)]

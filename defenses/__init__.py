@@ -1,5 +1,5 @@
 """The built-in defenses. Importing a module registers what it holds."""
 
-from . import squeezing
+from . import diffpure, hu, nrp, randomised, sid, squeezing, super_resolution
 
-__all__ = ["squeezing"]
+__all__ = ["diffpure", "hu", "nrp", "randomised", "sid", "squeezing", "super_resolution"]

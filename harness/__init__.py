@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .analysis.report import report as report
     from .batch import Batch as Batch
+    from .defending.chain import Decision as Decision
+    from .defending.chain import Guarded as Guarded
     from .diffusion.prior import Prior as Prior
     from .errors import HarnessError as HarnessError
     from .errors import WorkFailed as WorkFailed
@@ -27,6 +29,8 @@ _HOMES = {
     "Answerer": ".models.answerer",
     "Batch": ".batch",
     "Classifier": ".models.classifier",
+    "Decision": ".defending.chain",
+    "Guarded": ".defending.chain",
     "Embedder": ".models.embedder",
     "HarnessError": ".errors",
     "Model": ".models.model",

@@ -2,18 +2,22 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .defending.chain import Decision, Guarded
 from .errors import HarnessError, describe
 from .models.hardware import Hardware
-from .registry import Attack, Component
+from .registry import Attack, Component, Defense
 from .rounding import check_batch, to_levels, to_levels_within
 from .scheduler.loader import Loader
 from .scheduler.settings import Configurator, Setting
 from .stand_ins import IMAGES, StandInPrior, stand_in_batch, stand_in_surrogate
+
+_FITTING_IMAGES = 40
 
 
 class Finding(NamedTuple):
@@ -32,7 +36,9 @@ def check_contract(component: Component, sweeps: Mapping[str, list[Any]] | None 
             f"{component.name} is a {component.kind}. Attacks, defenses and victims can be checked."
         )
     configurator = Configurator(sweeps or {}, "small", with_priors=False)
-    settings = configurator.settings(component)
+    # A detector is fitted to the stand-in model here, so its file is not read.
+    is_detector = isinstance(component, Defense) and component.fit and component.positional > 2
+    settings = configurator.settings(component, **({"weights": Path(__file__)} if is_detector else {}))
     configurator.check_all_used()
     findings = []
     for setting in settings:
@@ -65,13 +71,23 @@ class _Subject:
     def __init__(self, setting: Setting, targeted: bool) -> None:
         self.component = setting.component
         self.batch = stand_in_batch(targeted)
-        self.models = nn.ModuleDict({"surrogate": stand_in_surrogate(), "prior": StandInPrior()})
+        self.surrogate = stand_in_surrogate()
+        self.models = nn.ModuleDict({"surrogate": self.surrogate, "prior": StandInPrior()})
         self.arguments: dict[str, Any] = Loader(Hardware.choose("cpu", "fp32")).arguments(setting) | {
             name: self.models["prior"]
             for name, parameter in self.component.parameters.items()
             if parameter.is_prior
         }
         self.batch_size = getattr(self.component, "batch_size", None) or IMAGES
+        self._fitted: dict[str, Tensor] = {}
+        if (
+            fit := self.component.fit
+            if isinstance(self.component, Defense) and self.component.positional > 2
+            else None
+        ):
+            self._fitted = fit.function(
+                stand_in_batch(count=_FITTING_IMAGES), self.surrogate, **fit.defaults_under("small")
+            )
         self._first: Tensor | None = None
         self._touched: set[str] = set()
 
@@ -116,12 +132,20 @@ class _Subject:
         if isinstance(self.component, Attack):
             inputs = [batch, *[self.models["surrogate"]] * self.component.uses_surrogate]
         else:
-            inputs = [batch.images, batch.rng]
+            victim = Guarded(self.surrogate, self.surrogate.task, self._fitted)
+            inputs = [batch.images, batch.rng, victim][: self.component.positional]
         proposed = self.component.function(*inputs, **self.arguments)
         if not (batch.images.equal(whole.images[rows]) and batch.labels.equal(whole.labels[rows])):
             self._touched.add("the batch")
         if _snapshot(self.models) != before:
             self._touched.add("a model's weights, mode or hooks")
+        if isinstance(proposed, Decision):
+            # As one-pixel images of probabilities, a wrapper's answers come under the same rules.
+            parts = [
+                proposed.scores.softmax(1),
+                *(each.float().sigmoid()[:, None] for each in proposed[1:] if each is not None),
+            ]
+            return torch.cat(parts, dim=1).detach()[..., None, None]
         return check_batch(proposed, batch.images, same_size=isinstance(self.component, Attack))
 
 

@@ -1,6 +1,6 @@
 """Small operations on batches of images."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -15,6 +15,21 @@ def resize(images: Tensor, size: int | Sequence[int], mode: str = "bilinear") ->
     if images.shape[-2:] == shape:
         return images
     return F.interpolate(images, shape, mode=mode, antialias=True)
+
+
+@torch.enable_grad()
+def gradient(objective: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
+    """Each image's gradient of its own objective."""
+    at = at.detach().requires_grad_()
+    return torch.autograd.grad(objective(at).sum(), at)[0]
+
+
+def straight_through(function: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    """The function's value, with the gradient of the identity."""
+    with torch.no_grad():
+        value = function(images.detach())
+    identity = resize(images, value.shape[-2:])
+    return value + (identity - identity.detach())
 
 
 def unit_rms(values: Tensor) -> Tensor:

@@ -15,6 +15,9 @@ class Rng:
     """One generator per image. Every draw has the batch as its first axis."""
 
     def __init__(self, identities: Sequence[str], device: torch.device | str = "cpu") -> None:
+        self.was_used = False
+        """Whether anything has been drawn from it, or from a fork of it."""
+        self._parent: Rng | None = None
         self._identities = identities
         self._device = device
         # NumPy's generators take the whole digest as seed; torch's CPU generator keeps 32 bits.
@@ -31,7 +34,13 @@ class Rng:
 
     def fork(self, purpose: str) -> "Rng":
         """A separate stream, the same whatever has been drawn from this one."""
-        return Rng([digest(name, purpose) for name in self._identities], self._device)
+        forked = Rng([digest(name, purpose) for name in self._identities], self._device)
+        forked._parent = self
+        return forked
+
+    def spawn(self) -> "Rng":
+        """A separate stream, and another at each call."""
+        return Rng([str(each.integers(2**63)) for each in self._generators], self._device)
 
     def normal(self, *shape: int) -> Tensor:
         """N×shape standard normal values."""
@@ -52,4 +61,7 @@ class Rng:
         return self.uniform(*batch.shape[1:], low=low, high=high)
 
     def _draw(self, sample: Callable[[np.random.Generator], NDArray[np.generic]]) -> Tensor:
+        user: Rng | None = self
+        while user is not None:
+            user.was_used, user = True, user._parent
         return torch.from_numpy(np.stack([sample(each) for each in self._generators])).to(self._device)

@@ -17,9 +17,9 @@ from .rng import Rng
 IMAGES, _SIDE, _CLASSES = 3, 32, 10
 
 
-def stand_in_batch(targeted: bool = False) -> Batch:
+def stand_in_batch(targeted: bool = False, count: int = IMAGES) -> Batch:
     """Smooth images that reach both ends of the range, labelled as the stand-in surrogate sees them."""
-    ids = [f"image-{number}" for number in range(IMAGES)]
+    ids = [f"image-{number}" for number in range(count)]
     blobs = Rng(ids).fork("pixels").uniform(3, 4, 4, low=-0.3, high=1.3)
     images = (resize(blobs, _SIDE).clamp(0, 1) * 255).round() / 255
     labels = stand_in_surrogate()(images).argmax(1)

@@ -8,6 +8,7 @@ from streamlit import column_config
 
 from harness.analysis.comparison import Comparison
 from harness.analysis.formats import to_latex
+from harness.analysis.masking import masking_signs
 from harness.analysis.ranking import NO_SURROGATE, attack_ranking, head_to_head, victim_ranking
 from harness.analysis.report import PAPER_TABLES
 from harness.analysis.sheets import BY_COMPARISON, interval
@@ -118,10 +119,13 @@ def victims(comparison: Comparison) -> None:
             columns,
             rates=["clean_accuracy", "robust_accuracy", "false_accept_rate", "black_box_accuracy"],
         )
-    st.caption(
-        "Each image faces the worst of the attacks that the filters let through. The attacks did not know "
-        "of the defenses, so these figures overstate how well a defense holds against one that does."
+    oblivious = " They did not know of the defenses, so these figures overstate them." * (
+        not comparison.adaptive
     )
+    st.caption("Each image faces the worst of the attacks that the filters let through." + oblivious)
+    if not (signs := masking_signs(comparison.results)).empty:
+        st.warning("Gradients may be masked in these cells, which would make them only seem robust.")
+        table(signs, {"sign": "Sign", "attack": "Attack", "victim": "Victim", "defense": "Defense"})
     download(ranking, "victims")
 
 

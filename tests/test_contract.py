@@ -1,7 +1,9 @@
 """One suite over every registered component, and proof that the suite catches what it is for."""
 
 import pytest
+import torch
 from conftest import TOYS
+from harness.defenses import networks
 
 from harness import registry
 from harness.contract import check_contract
@@ -15,7 +17,10 @@ BUILT_INS = [
 
 @pytest.mark.parametrize("component", BUILT_INS, ids=lambda component: component.name)
 def test_built_ins_keep_the_contract(component):
-    findings = check_contract(component)
+    build = {"nrp": networks.nrp, "nrp-resg": networks.nrp_resg, "sr": networks.Edsr}.get(component.name)
+    if build:
+        torch.save(build().state_dict(), "weights.pth")
+    findings = check_contract(component, {f"{component.name}.weights": ["weights.pth"]} if build else {})
     assert len(findings) >= 4
     assert [finding for finding in findings if finding.problem] == []
 

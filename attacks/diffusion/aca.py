@@ -8,8 +8,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 import harness
-from harness.diffusion.sampling import ddim_with_null, gradient, invert, tune_null_text
-from harness.pixels import unit_mean_abs
+from harness.diffusion.sampling import ddim_with_null, invert, tune_null_text
+from harness.pixels import gradient, unit_mean_abs
 
 _IMAGENET_STD = (0.229, 0.224, 0.225)
 
@@ -26,7 +26,13 @@ _IMAGENET_STD = (0.229, 0.224, 0.225)
         "and it inverts only the last few steps.",
     ],
     presets={
-        "small": {"prior": "ddpm-cifar10-32", "start": 3, "distance_weight": 0.01},
+        "small": {
+            "prior": "ddpm-cifar10-32",
+            "start": 3,
+            "radius": 0.2,
+            "step_size": 0.05,
+            "distance_weight": 0.003,
+        },
         "paper": {"prior": "stable-diffusion-1.4", "resolution": 512},
     },
     needs=["unconditional"],

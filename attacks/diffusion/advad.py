@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import harness
-from harness.diffusion.sampling import gradient
 from harness.diffusion.step import grid, linear_schedule
+from harness.pixels import gradient
 
 _PAPER = (
     "Li et al., AdvAD: Exploring Non-Parametric Diffusion for Imperceptible Adversarial Attacks, NeurIPS 2024"

@@ -9,8 +9,9 @@ from torch import Tensor
 
 import harness
 from harness.diffusion.prior import Decoder
-from harness.diffusion.sampling import Attempts, gradient, invert
+from harness.diffusion.sampling import Attempts, invert
 from harness.diffusion.step import Step
+from harness.pixels import gradient
 
 Guide = Callable[[Tensor], Tensor]
 """Given z after a step in the guided window, the z to go on from."""
@@ -75,8 +76,8 @@ def advdiff(
             "prior": "ddpm-cifar10-32",
             "start": 8,
             "attempts": 3,
-            "guidance_scale": 0.5,
-            "noise_scale": 0.35,
+            "guidance_scale": 0.2,
+            "noise_scale": 0.14,
         },
         "paper": {"prior": "stable-diffusion-2-base"},
     },

@@ -8,8 +8,7 @@ from torch import Tensor
 
 import harness
 from harness.diffusion.prior import Decoder
-from harness.diffusion.sampling import gradient
-from harness.pixels import resize
+from harness.pixels import gradient, resize
 
 
 @harness.attack(

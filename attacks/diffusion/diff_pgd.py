@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 import harness
-from harness.diffusion.sampling import gradient
+from harness.pixels import gradient
 from harness.registry import Details
 
 _DETAILS: Details = {

@@ -1,26 +1,28 @@
 """ScoreAdv: guided sampling, blended with a reference by saliency, over cycles of noise optimisation."""
 
 from math import sqrt
-from typing import Any, Literal
+from typing import Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 import harness
-from harness.diffusion.sampling import Attempts, Scaling, gradient, push
+from harness.diffusion.sampling import Attempts, Scaling, push
 from harness.models.saliency import Method
-from harness.pixels import resize
+from harness.pixels import gradient, resize
 
-_SMALL: dict[str, Any] = {
+_SMALL = {
     "prior": "ddpm-cifar10-32",
     "steps": 250,
-    "start": 15,
-    "guided_steps": 15,
+    "start": 12,
+    "guided_steps": 12,
+    "cycles": 5,
+    "guidance_scale": 1.3,
+    "scale_increase": 0.75,
+    "noise_scale": 0.2,
     "channels": 16,
     "guidance": "unit-rms",
     "gradient_at": "estimate",
-    "guidance_scale": 1.0,
-    "noise_scale": 0.2,
 }
 
 
@@ -52,6 +54,7 @@ def scoreadv(
     guided_steps: NonNegativeInt = 500,
     cycles: PositiveInt = 3,
     guidance_scale: NonNegativeFloat = 0.3,
+    scale_increase: NonNegativeFloat = 0.0,
     noise_scale: NonNegativeFloat = 0.8,
     class_scale: NonNegativeFloat = 1.0,
     saliency: Method = "score-cam",
@@ -63,6 +66,7 @@ def scoreadv(
 
     In the paper's notation `steps` is T, `guided_steps` T*, `cycles` N, `guidance_scale` s_a,
     `noise_scale` s_n and `class_scale` s_c. Run untargeted, it aims at the runner-up class.
+    `scale_increase` raises s_a by that share in each further cycle, as the authors' code does.
     Without a reference it generates new images of each label.
     """
     path = prior.steps(steps, start if reference else None)
@@ -72,7 +76,7 @@ def scoreadv(
     noise = batch.rng.normal_like(originals)
     starts = noise if len(path) == steps else first.add_noise(originals, noise)
 
-    def cycle(rows: list[int], part: harness.Batch) -> Tensor:
+    def cycle(rows: list[int], part: harness.Batch, scale: float) -> Tensor:
         clean, decode = prior.encode(part.images, size)
         condition = prior.condition(part.labels, surrogate.names(part.labels))
 
@@ -82,9 +86,9 @@ def scoreadv(
         z = starts[rows]
         for index, step in enumerate(path):
             z, estimate = prior.sample(z, step, part.rng.normal_like(z), condition, class_scale)  # Eq. 6
-            if guidance_scale and len(path) - index <= guided_steps:
+            if scale and len(path) - index <= guided_steps:
                 slope = towards_target(z if gradient_at == "sample" else estimate)
-                z = z + guidance_scale * push(slope, step.variance, sqrt(step.beta), guidance)  # Eq. 8, 9
+                z = z + scale * push(slope, step.variance, sqrt(step.beta), guidance)  # Eq. 8, 9
             if masks is not None:
                 z = z.lerp(step.add_noise_next(clean, part.rng.normal_like(z)), masks[rows])  # Eq. 14
         starts[rows] = first.add_noise(z, part.rng.normal_like(z))
@@ -95,6 +99,6 @@ def scoreadv(
         return decode(z)
 
     attempts = Attempts(batch, surrogate, cycles)
-    for rows, part in attempts:
-        attempts.submit(cycle(rows, part))
+    for index, (rows, part) in enumerate(attempts):
+        attempts.submit(cycle(rows, part, guidance_scale * (1 + index * scale_increase)))
     return attempts.images

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import harness
-from harness.pixels import unit_mean_abs
+from harness.pixels import gradient, unit_mean_abs
 
 
 def ascend(
@@ -24,9 +24,7 @@ def ascend(
         x = (x + batch.rng.uniform_like(x, -epsilon, epsilon)).clamp(low, high)
     velocity = torch.zeros_like(x)
     for _ in range(steps):
-        x = x.detach().requires_grad_()
-        (gradient,) = torch.autograd.grad(surrogate.loss(x, batch).sum(), x)
-        velocity = momentum * velocity + unit_mean_abs(gradient)
-        x = (x.detach() + step_size * velocity.sign()).clamp(low, high)
+        velocity = momentum * velocity + unit_mean_abs(gradient(lambda x: surrogate.loss(x, batch), x))
+        x = (x + step_size * velocity.sign()).clamp(low, high)
     # The sign of NaN is zero, so a broken gradient would otherwise pass for a robust model.
     return x.where(velocity.isfinite(), torch.nan)

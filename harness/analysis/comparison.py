@@ -40,14 +40,26 @@ class Comparison:
         return f"{first['dataset']}, {goal}" + (", generated from noise" if first["from_noise"] else "")
 
     @property
+    def adaptive(self) -> bool:
+        return bool(self.results.cells["adaptive"].iloc[0])
+
+    @property
     def measure(self) -> str:
         return RATE_NAMES[self.rate] + (f" at {self.cap}" if self.cap else "")
 
     @cached_property
+    def _lined(self) -> pd.DataFrame:
+        """The cells, with the attack setting of each. An adaptive one has other images for every defense."""
+        cells = self.results.cells
+        if not self.adaptive:
+            return cells.assign(line=cells["method_id"])
+        return cells.assign(line=cells.groupby(["setting", "code"])["method_id"].transform("min"))
+
+    @cached_property
     def rows(self) -> pd.DataFrame:
         """Each attack setting, with its mean distortion and cost on these images."""
-        cells = self.results.cells.sort_values(["judged", "size"], kind="stable")
-        rows = cells.drop_duplicates("method_id", keep="last").sort_values("method_id")[["method_id", *_ROW]]
+        cells = self._lined.sort_values(["judged", "size"], kind="stable")
+        rows = cells.drop_duplicates("line", keep="last").sort_values("line")[["line", *_ROW]]
         rows = rows.reset_index(drop=True).rename(columns={"budget_label": "budget"})
         rows["title"] = list(map(labels.with_budget, rows["attack_label"], rows["budget"]))
         return rows.join(
@@ -66,14 +78,14 @@ class Comparison:
     @cached_property
     def cells(self) -> pd.DataFrame:
         """The cells with their `row` and `column`, without those that an older victim or defense judged."""
-        cells = self.results.cells.sort_values("run", kind="stable")
+        cells = self._lined.sort_values("run", kind="stable")
         for kind in ("victim", "defense"):
             cells = cells[
                 cells[f"{kind}_version"]
                 == cells.groupby(f"{kind}_label")[f"{kind}_version"].transform("last")
             ]
         return cells.assign(
-            row=pd.Index(self.rows["method_id"]).get_indexer(pd.Index(cells["method_id"])),
+            row=pd.Index(self.rows["line"]).get_indexer(pd.Index(cells["line"])),
             column=pd.MultiIndex.from_frame(self.columns[_COLUMN]).get_indexer(
                 pd.MultiIndex.from_frame(cells[_COLUMN])
             ),
@@ -96,8 +108,13 @@ class Comparison:
 
     @cached_property
     def distortions(self) -> NDArray[np.float32]:
-        """Rows × images, in the cap's metric."""
-        return self.per_image(self.cap.metric if self.cap else "ssim")
+        """Rows × columns × images, in the cap's metric."""
+        values = np.full(self.outcomes.shape, np.nan, np.float32)
+        metric = METRICS.index(self.cap.metric if self.cap else "ssim")
+        for row, column, trial in self.cells[["row", "column", "trial_id"]].itertuples(index=False):
+            measured = self.results.metrics(trial)[: self.images, metric]
+            values[row, column, : len(measured)] = measured
+        return values
 
     def per_image(self, metric: str) -> NDArray[np.float32]:
         values = np.full((len(self.rows), self.images), np.nan, np.float32)
@@ -108,9 +125,7 @@ class Comparison:
 
     @cached_property
     def close_enough(self) -> Flags:
-        """Rows × 1 × images."""
-        allowed = self.cap.allows(self.distortions) if self.cap else np.ones(self.distortions.shape, bool)
-        return allowed[:, None]
+        return self.cap.allows(self.distortions) if self.cap else np.ones(1, bool)
 
     @cached_property
     def hits(self) -> Flags:
@@ -134,7 +149,7 @@ class Comparison:
     @cached_property
     def complete(self) -> Flags:
         """Rows × columns: every image was judged, and measured in the cap's metric."""
-        measured = ~np.isnan(self.distortions)[:, None] | (self.cap is None)
+        measured = ~np.isnan(self.distortions) if self.cap else True
         return np.asarray((has(self.outcomes, Outcome.JUDGED) & measured).all(-1))
 
     @cached_property
@@ -162,7 +177,8 @@ class Comparison:
         return "none" if "none" in labels else labels[0]
 
     def under(self, defenses: Collection[str]) -> "Comparison":
-        return replace(self, results=self.results.where(defense=defenses))
+        """Only these defenses, by label: a name would take in every setting of a sweep."""
+        return replace(self, results=self.results.keep(self.results.cells["defense_label"].isin(defenses)))
 
     def _grid(self, column: str) -> NDArray[np.uint8]:
         grid = np.zeros((len(self.rows), len(self.columns), self.images), np.uint8)

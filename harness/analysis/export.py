@@ -14,7 +14,19 @@ from .results import Results
 
 MANIFEST = "manifest.csv"
 _COLUMNS = [
-    *("file", "id", "label", "target", "attack", "params", "surrogate", "prior", "dataset", "targeted"),
+    *(
+        "file",
+        "id",
+        "label",
+        "target",
+        "attack",
+        "params",
+        "surrogate",
+        "against",
+        "prior",
+        "dataset",
+        "targeted",
+    ),
     *("seed", "precision", "code", "ssim", "psnr", "linf"),
 ]
 
@@ -30,6 +42,7 @@ def export(results: Results, folder: Path, *, clean: bool = False, overwrite: bo
     for trial in trials.sort_values("trial_id").to_dict("records"):
         place = [trial["dataset"], *["targeted"] * trial["targeted"]] if several else []
         surrogate = [] if pd.isna(trial["surrogate_label"]) else [trial["surrogate_label"]]
+        surrogate += [f"through-{trial['against']}"] * trial["adaptive"]
         images = (
             gallery.examples(results, trial["trial_id"]).drop(columns="id").rename(columns={"name": "id"})
         )

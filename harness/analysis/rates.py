@@ -57,6 +57,7 @@ _IDENTITY = [
     *(
         "targeted",
         "adaptive",
+        "against",
         "from_noise",
         "prior",
         "seed",

@@ -11,6 +11,7 @@ from ..errors import HarnessError, unknown
 from ..store.workspace import NoResults, Workspace
 from . import formats
 from .comparison import Comparison, comparisons
+from .masking import masking_signs
 from .rates import RATES, Cap, Rate, cell_table
 from .results import Results
 from .sheets import BY_COMPARISON, Sheet, cell_sheets
@@ -34,6 +35,7 @@ class Scope:
     dataset: Names = None
     budget: Names = None
     targeted: bool | None = None
+    adaptive: bool | None = None
     run: Sequence[int] | None = None
     images: int | None = None
     rate: Rate | None = None
@@ -46,7 +48,9 @@ class Scope:
             raise NoResults(f"{which} no results yet.")
         filters = ("attack", "surrogate", "victim", "defense", "dataset", "budget")
         results = results.where(**{name: _split(getattr(self, name)) for name in filters})
-        return results if self.targeted is None else results.keep(results.cells["targeted"] == self.targeted)
+        for name, wanted in (("targeted", self.targeted), ("adaptive", self.adaptive)):
+            results = results if wanted is None else results.keep(results.cells[name] == wanted)
+        return results
 
     def comparisons(self, results: Results) -> list[Comparison]:
         if self.rate not in (None, *RATES):
@@ -84,7 +88,11 @@ def render(results: Results, form: str, tables: Names = None, scope: Scope | Non
 def _data(results: Results, table: str, scope: Scope) -> pd.DataFrame:
     if table == "cells":
         _check_plain(scope)
-        return cell_table(results).reset_index(drop=True)
+        signs = masking_signs(results).groupby("cell")["sign"].agg(list).to_dict()
+        warnings = pd.Series(
+            [signs.get(cell, []) for cell in results.cells["cell"]], results.cells.index, object
+        )
+        return cell_table(results).assign(warnings=warnings).reset_index(drop=True)
     parts = [
         sheet.data.assign(comparison=title) for title, sheet in _sheets(results, table, scope, required=True)
     ]

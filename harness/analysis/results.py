@@ -24,6 +24,8 @@ class Results:
     workspace: Workspace
     cells: pd.DataFrame
     """One row per cell. `outcomes` and `control_outcomes` hold one byte of Outcome bits per image."""
+    unfiltered: pd.DataFrame
+    """The cells before any filter, for checks that compare them with others."""
     trials: Mapping[int, Record]
     samples: Mapping[int, bytes]
     """The packed sample ids of each selection."""
@@ -50,7 +52,7 @@ class Results:
             )
         samples = {number: selection["samples"] for number, selection in selections.items()}
         if cells.empty:
-            return cls(workspace, cells, trials, samples)
+            return cls(workspace, cells, cells, trials, samples)
         stored = cells.set_index(["trial_id", "victim_id", "defense_id"])["outcomes"].to_dict()
         cells = (
             cells.join(_frame(trials, "method_id", "selection_id"), on="trial_id")
@@ -76,7 +78,8 @@ class Results:
             | (cells["task"] == "verification") & cells["targeted"],
             white_box=[_is_white_box(methods[m], victims[v]) for _, v, _, m in keys],
         )
-        return cls(workspace, cells.reset_index(drop=True), trials, samples)
+        cells = cells.reset_index(drop=True)
+        return cls(workspace, cells, cells, trials, samples)
 
     def where(self, **wanted: Collection[str] | None) -> "Results":
         """Keep the cells whose attack, victim and so on has one of these names or labels."""
@@ -126,7 +129,7 @@ def _describe_methods(methods: Mapping[int, Record]) -> pd.DataFrame:
         "surrogate",
         "prior",
         "targeted",
-        "adaptive",
+        "against",
         "from_noise",
         "seed",
         "precision",
@@ -135,6 +138,7 @@ def _describe_methods(methods: Mapping[int, Record]) -> pd.DataFrame:
     )
     frame = _frame(methods, *plain).assign(
         attack=[each["name"] for each in methods.values()],
+        adaptive=[each["against"] is not None for each in methods.values()],
         is_control=[each["control"] is not None for each in methods.values()],
         budget=[labels.budget(each).rpartition(" ")[2] for each in methods.values()],
         budget_label=[labels.budget(each) for each in methods.values()],
@@ -142,7 +146,7 @@ def _describe_methods(methods: Mapping[int, Record]) -> pd.DataFrame:
     frame["surrogate_label"] = pd.array(
         [labels.surrogate_label(each) for each in methods.values()], dtype="str"
     )
-    chosen = ("name", "control", "params", "targeted", "adaptive", "seed", "precision")
+    chosen = ("name", "control", "params", "targeted", "seed", "precision")
     frame["setting"] = [
         json.dumps([labels.surrogate_label(each), *(each[key] for key in chosen)], sort_keys=True)
         for each in methods.values()
@@ -185,10 +189,12 @@ def _latest(cells: pd.DataFrame) -> pd.DataFrame:
     """Drop superseded versions. A later run with a smaller --limit does not hide a larger one's images."""
     cells = cells.sort_values("run", kind="stable")
     for identity, version in (
-        (["setting", "dataset"], ["method_id", "family"]),
+        (["setting", "against", "dataset"], ["method_id", "family"]),
         (["method_id", "family", "victim_label", "defense_label"], ["victim_id", "defense_id"]),
     ):
-        cells = cells[(cells[version] == cells.groupby(identity)[version].transform("last")).all(axis=1)]
+        cells = cells[
+            (cells[version] == cells.groupby(identity, dropna=False)[version].transform("last")).all(axis=1)
+        ]
     fullest_last = cells.sort_values(["judged", "run"], kind="stable")
     return fullest_last.drop_duplicates(["method_id", "family", "victim_id", "defense_id"], keep="last")
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 
 from .comparison import Comparison
 from .labels import UNBOUNDED, goal
+from .masking import masking_notes, masking_signs
 from .ranking import NO_SURROGATE, attack_ranking, transfer_matrix, victim_ranking
 from .rates import DISTORTIONS, SET_METRICS, cell_table
 from .results import Results
@@ -17,6 +18,7 @@ from .statistics import mean_defined, ratio
 
 ABSENT = "–"
 WHITE_BOX_NOTE = "* white-box: the attack had this victim's gradients."
+OBLIVIOUS_NOTE = "These attacks did not know of the defenses, which overstates them. See --adaptive."
 GENERATED_NOTE = (
     "These images have no originals. The control's images, from the same seeds, stand in for them."
 )
@@ -67,10 +69,10 @@ def cell_sheets(results: Results) -> Iterator[Sheet]:
     """Every cell, under a heading for its attack that gives the distortion and the cost."""
     if results.cells.empty:
         return
-    table = cell_table(results)
-    named = table.join(results.cells[["trial_id", "is_control", *(f"{k}_label" for k in _LABELLED)]])
-    for (dataset, targeted, generated), cells in named.groupby(
-        ["dataset", "targeted", "from_noise"], sort=False
+    table, signs = cell_table(results), masking_signs(results)
+    named = table.join(results.cells[["cell", "trial_id", "is_control", *(f"{k}_label" for k in _LABELLED)]])
+    for (dataset, targeted, generated, adaptive), cells in named.groupby(
+        ["dataset", "targeted", "from_noise", "adaptive"], sort=False
     ):
         defended, controlled = (
             (cells["defense"] != "none").any(),
@@ -83,6 +85,8 @@ def cell_sheets(results: Results) -> Iterator[Sheet]:
             "defense": (lambda c: c["defense_label"]) if defended else None,
             "images": lambda c: str(c["images"]),
             "failed": (lambda c: str(c["failed"])) if cells["failed"].any() else None,
+            "abstained": (lambda c: str(c["abstained"])) if cells["abstained"].any() else None,
+            "flagged": (lambda c: str(c["flagged"])) if cells["flagged"].any() else None,
             "clean acc.": lambda c: percent(c["clean_accuracy"]),
             "flipped": lambda c: f"{c['flipped']}/{c['clean_correct']}",
             "flip rate": lambda c: percent(c["flip_rate"]),
@@ -103,12 +107,16 @@ def cell_sheets(results: Results) -> Iterator[Sheet]:
             "error rate: the share of all images that is wrong after, which the papers call ASR.",
             *["control: the flip rate of the same sampler with the attack turned off."] * bool(controlled),
             *_task_notes(cells),
+            *[OBLIVIOUS_NOTE] * bool(defended and not adaptive),
+            *masking_notes(signs[signs["cell"].isin(cells["cell"])]),
             *[GENERATED_NOTE] * bool(generated),
             *[WHITE_BOX_NOTE] * bool(cells["white_box"].any()),
             *[INCOMPLETE_NOTE] * bool((cells["failed"] + cells["pending"]).any()),
         ]
-        title = f"{dataset}, {goal(cells['task'].iloc[0], bool(targeted))}" + (
-            ", generated from noise" if generated else ""
+        title = (
+            f"{dataset}, {goal(cells['task'].iloc[0], bool(targeted))}"
+            + (", adaptive" if adaptive else "")
+            + (", generated from noise" if generated else "")
         )
         yield Sheet(
             title, table.loc[cells.index], list(shown), 1 + int(defended), list(sections.values()), notes
@@ -139,6 +147,7 @@ def _heading(cell: dict[str, Any]) -> str:
     )
     facts = [
         *["control"] * cell["is_control"],
+        *[f"through {cell['against']}"] * cell["adaptive"],
         *[cell["budget_label"]] * (cell["budget_label"] != UNBOUNDED),
         *(f"{_TITLES[key]} {cell[key]:{_DIGITS[key]}}" for key in _HEADLINE if not math.isnan(cell[key])),
         *[f"{cell['seconds_per_image']:.2f} s/image"] * (not math.isnan(cell["seconds_per_image"])),
@@ -234,10 +243,16 @@ def transfer_sheets(comparison: Comparison) -> Iterator[Sheet]:
 
 def defense_sheets(comparison: Comparison) -> Iterator[Sheet]:
     """The papers' defense tables: attacks against each defense, one table to a victim."""
+    signs = masking_signs(comparison.results)
     for victim, columns in comparison.columns.groupby("victim_label", sort=False):
         if (columns["defense"] != "none").any():
             names = columns["defense_label"].tolist()
-            yield _matrix(comparison, f"Defenses of {victim}", list(columns.index), names, mean=False)
+            sheet = _matrix(comparison, f"Defenses of {victim}", list(columns.index), names, mean=False)
+            own = signs[signs["cell"].isin(comparison.cells["cell"]) & (signs["victim"] == victim)]
+            yield replace(
+                sheet,
+                notes=[*sheet.notes, *[OBLIVIOUS_NOTE] * (not comparison.adaptive), *masking_notes(own)],
+            )
 
 
 def _matrix(comparison: Comparison, title: str, columns: list[int], names: list[str], mean: bool) -> Sheet:
@@ -286,6 +301,13 @@ def _entry(rate: float, white_box: bool, complete: bool, best: bool) -> str:
 
 def quality_sheets(comparison: Comparison) -> Iterator[Sheet]:
     """ScoreAdv's Table 2, with the cost."""
+    if not comparison.adaptive:
+        yield _quality(comparison, "")
+    for defense in comparison.columns["defense_label"].unique() if comparison.adaptive else ():
+        yield _quality(comparison.under([defense]), f", through {defense}")
+
+
+def _quality(comparison: Comparison, qualifier: str) -> Sheet:
     rows = comparison.rows
     notes = [comparison.results.trials[trial]["set_metrics"] or {} for trial in rows["trial_id"]]
     titles = {
@@ -310,12 +332,17 @@ def quality_sheets(comparison: Comparison) -> Iterator[Sheet]:
         remarks.add(
             f"Set metrics compare {', '.join(map(str, sizes))} images with the photos, or else the control's."
         )
-    data = rows.drop(columns=["method_id", "trial_id", "attack_label", "title"]).rename(
+    data = rows.drop(columns=["line", "trial_id", "attack_label", "title"]).rename(
         columns={"surrogate_label": "surrogate"}
     )
     header = ["surrogate", "attack", *titles.values(), "s/image", "gradients"]
-    yield Sheet(
-        f"Image quality and cost: {comparison.title}", data, header, 2, [("", lines)], sorted(remarks)
+    return Sheet(
+        f"Image quality and cost{qualifier}: {comparison.title}",
+        data,
+        header,
+        2,
+        [("", lines)],
+        sorted(remarks),
     )
 
 

@@ -22,6 +22,7 @@ app.command("check")(catalogue.check)
 app.command("report")(results.report)
 app.command("figure")(results.figure)
 app.command("export")(results.export)
+app.command("fit")(running.fit)
 app.command("import")(running.import_folder)
 app.command("leaderboard")(results.leaderboard)
 

@@ -125,21 +125,9 @@ def _named(name: str, plugins: list[Path] | None) -> list["Component"]:
 
 
 def _description(component: "Component") -> list[str | None]:
-    from ..analysis.labels import value_text
     from ..diffusion.prior import ABILITIES
     from ..registry import Attack
 
-    small, paper = (component.defaults_under(preset) for preset in ("small", "paper"))
-    parameters = []
-    for name, parameter in component.parameters.items():
-        values = [
-            value_text(parameter.to_json(each[name])) if name in each else "required"
-            for each in (small, paper)
-        ]
-        text = values[0] if values[0] == values[1] else f"{values[0]} (small), {values[1]} (paper)"
-        parameters.append(
-            f"  {name:{max(map(len, component.parameters))}}  {text}  {parameter.help}".rstrip()
-        )
     facts = [f"Paper: {component.paper}"] * bool(component.paper)
     for title, abilities in (("Needs a prior that", component.needs), ("It", component.abilities)):
         facts += (
@@ -147,7 +135,9 @@ def _description(component: "Component") -> list[str | None]:
         )
     if isinstance(component, Attack):
         facts.append(f"Goals: {', '.join(component.goals)}")
-        facts.append(f"Budget: {f'epsilon, in {component.norm}' if 'epsilon' in small else 'none'}")
+        facts.append(
+            f"Budget: {f'epsilon, in {component.norm}' if 'epsilon' in component.parameters else 'none'}"
+        )
         facts += [f"Control: {component.control.name}"] if component.control else []
     deviations = [
         fill(each, _WIDTH, initial_indent="  - ", subsequent_indent="    ") for each in component.deviations
@@ -156,8 +146,24 @@ def _description(component: "Component") -> list[str | None]:
         f"{component.name} ({component.kind})",
         component.description,
         "\n".join(facts),
-        "\n".join([f"Parameters, for --set {component.name}.NAME=VALUE:", *parameters])
-        if parameters
-        else None,
+        _parameters(f"Parameters, for --set {component.name}.NAME=VALUE:", component),
+        _parameters(f"Parameters of `harness fit {component.name}`:", getattr(component, "fit", None)),
         "\n".join(["Deviations from the paper:", *deviations]) if deviations else None,
     ]
+
+
+def _parameters(heading: str, component: "Component | None") -> str | None:
+    from ..analysis.labels import value_text
+
+    if component is None or not component.parameters:
+        return None
+    presets, rows = [component.defaults_under(preset) for preset in ("small", "paper")], []
+    for name, parameter in component.parameters.items():
+        small, paper = (
+            value_text(parameter.to_json(parameter.validate(each[name]))) if name in each else "required"
+            for each in presets
+        )
+        rows.append(
+            [name, f"{small if small == paper else f'{small} (small), {paper} (paper)'}  {parameter.help}"]
+        )
+    return "\n".join([heading, *(f"  {line}" for line in aligned(rows, 2))])

@@ -32,6 +32,9 @@ Defenses = Annotated[list[str] | None, option("Only these defenses.", "D[,E]", "
 Datasets = Annotated[list[str] | None, option("Only this dataset, as reports name it.", "NAME")]
 Budgets = Annotated[list[str] | None, option("Only these budgets, such as 8/255 or unbounded.", "B[,C]")]
 Goal = Annotated[bool | None, option("Only this goal.", None, "--targeted/--untargeted")]
+Knowledge = Annotated[
+    bool | None, option("Only attacks that knew of the defense, or did not.", None, "--adaptive/--oblivious")
+]
 Runs = Annotated[list[int] | None, option("What this run asked for, even if superseded. Repeatable.", "N")]
 Images = Annotated[int | None, option("Compare on the first N images.", "N", min=1)]
 Rate = Annotated[

@@ -45,6 +45,7 @@ def report(
     dataset: options.Datasets = None,
     budget: options.Budgets = None,
     targeted: options.Goal = None,
+    adaptive: options.Knowledge = None,
     run: options.Runs = None,
     images: options.Images = None,
     rate: options.Rate = None,
@@ -74,6 +75,7 @@ def figure(
     dataset: options.Datasets = None,
     budget: options.Budgets = None,
     targeted: options.Goal = None,
+    adaptive: options.Knowledge = None,
     run: options.Runs = None,
     images: options.Images = None,
     rate: options.Rate = None,
@@ -106,6 +108,7 @@ def export(
     dataset: options.Datasets = None,
     budget: options.Budgets = None,
     targeted: options.Goal = None,
+    adaptive: options.Knowledge = None,
     run: options.Runs = None,
     workspace: options.Workspace = None,
 ) -> None:

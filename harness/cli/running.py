@@ -23,7 +23,9 @@ def run(
             "S[,T]",
         ),
     ] = None,
-    defenses: Annotated[list[str] | None, option("Each is tried in turn. [default: none]", "none,D")] = None,
+    defenses: Annotated[
+        list[str] | None, option("Each is tried in turn; a+b is a chain. [default: none]", "none,D")
+    ] = None,
     dataset: Annotated[
         str | None, option("sample, nips17, or a folder. [default: sample]", "NAME|PATH")
     ] = None,
@@ -41,6 +43,10 @@ def run(
     set: options.Settings = None,
     targeted: Annotated[
         bool | None, option("Aim at a wrong class for each image.", None, "--targeted")
+    ] = None,
+    adaptive: Annotated[bool | None, option("Attack through each defense.", None, "--adaptive")] = None,
+    eot: Annotated[
+        int | None, option("Draws of a random defense per gradient. [default: 4, or 20 under paper]", "N")
     ] = None,
     metrics: Annotated[
         list[str] | None, option("Also measure lpips, dino, fid, kid, fd-dino, or all.", "M[,N]")
@@ -94,6 +100,52 @@ def run(
     else:
         print(render(results, form))
         session.raise_failures(results)
+
+
+def fit(
+    name: Annotated[str, typer.Argument(metavar="DEFENSE")],
+    dataset: Annotated[
+        str, option("The images to fit on. They can then not be evaluated under it.", "NAME|PATH")
+    ],
+    victim: Annotated[
+        list[str] | None, option("For a detector, each victim that it is to guard.", "V[,W]")
+    ] = None,
+    limit: Annotated[int | None, option("Use N images.", "N", min=1)] = None,
+    offset: Annotated[int, option("Leave out the first N images.", "N", min=0)] = 0,
+    size: Annotated[
+        int, option("The side that photos are resized to. [default: 224]", "PIXELS", min=8, max=2048)
+    ] = 224,
+    set: options.Settings = None,
+    preset: Annotated[
+        Literal["small", "paper"] | None, option("[default: paper with a GPU, else small]")
+    ] = None,
+    device: Annotated[str | None, option("[default: cuda if present, else cpu]", "D")] = None,
+    seed: Annotated[int, option("[default: 0]", "N", min=0)] = 0,
+    plugin: options.Plugins = None,
+    workspace: options.Workspace = None,
+) -> None:
+    """Train a purifier or calibrate a detector. Later runs in the workspace use the latest fit."""
+    from ..registry import load_plugins
+    from ..scheduler.fitting import fit
+    from ..scheduler.request import parse_sweeps
+
+    load_plugins(plugin or ())
+    victims = [each.strip() for listed in victim or () for each in listed.split(",")]
+    print(
+        fit(
+            name,
+            dataset,
+            victims,
+            sweeps=parse_sweeps(set or []),
+            offset=offset,
+            limit=limit,
+            size=size,
+            preset=preset,
+            device=device,
+            seed=seed,
+            workspace=workspace,
+        )
+    )
 
 
 def import_folder(

@@ -30,6 +30,8 @@ class Sample(NamedTuple):
     label: int
     target: int | None
     partner: Path | None
+    file: str | None
+    """The digest of its file."""
 
     @property
     def key(self) -> str:
@@ -112,7 +114,7 @@ def select(
         if item.partner:
             identity = digest(identity, digest_file(item.partner), view.detect_faces)
         target = None if target_seed is None else _target(item, contents.class_count, target_seed)
-        return Sample(item.id, item.path, identity, item.label, target, item.partner)
+        return Sample(item.id, item.path, identity, item.label, target, item.partner, file)
 
     return Selection(name, source, contents, check_each(sample, items), offset, view)
 

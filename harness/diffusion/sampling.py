@@ -15,13 +15,6 @@ from .step import Step
 Scaling = Literal["unit-rms", "variance"]
 
 
-@torch.enable_grad()
-def gradient(objective: Callable[[Tensor], Tensor], at: Tensor) -> Tensor:
-    """Each image's gradient of its own objective."""
-    at = at.detach().requires_grad_()
-    return torch.autograd.grad(objective(at).sum(), at)[0]
-
-
 def push(direction: Tensor, variance: float, size: float, scaling: Scaling) -> Tensor:
     """A gradient as a shift of z: classifier guidance's Σ·∇, or a shift whose RMS is `size`.
 

@@ -65,6 +65,11 @@ class Step:
         share = (learned + 1) / 2
         return mean + ((share * log(self.beta) + (1 - share) * log(self.variance)) / 2).exp() * noise
 
+    def euler(self, z: Tensor, epsilon: Tensor, noise: Tensor) -> Tensor:
+        """An Euler-Maruyama step of the reverse SDE (Song et al. 2021)."""
+        rate = -log(1 - self.beta)
+        return z + rate * (z / 2 - epsilon / self.noise) + sqrt(rate) * noise
+
     def ddim(self, z: Tensor, epsilon: Tensor) -> Tensor:
         """A deterministic step (Song et al. 2021)."""
         return self.add_noise_next(self.estimate_clean(z, epsilon), epsilon)

@@ -29,6 +29,10 @@ class Hardware:
         return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     @property
+    def preset(self) -> str:
+        return "paper" if self.device.type == "cuda" else "small"
+
+    @property
     def name(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.get_device_name(self.device)

@@ -1,6 +1,6 @@
 """The model that an attack may differentiate."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from ..batch import Batch
 from .model import Model
 from .saliency import Method, saliency
 
+Objective = Callable[[Tensor, Batch], Tensor]
+
 
 class Surrogate(nn.Module):
     """One model, or an ensemble whose scores are averaged. Calling it gives logits or embeddings."""
@@ -16,30 +18,34 @@ class Surrogate(nn.Module):
     def __init__(self, members: Sequence[Model]) -> None:
         super().__init__()
         self.members = nn.ModuleList(members)
-        self._models = list(members)
+        self.models = list(members)
         self.task = members[0].task
         self.classes = members[0].classes or []
         self.gradients = 0
         """Backward passes so far, one for each image and member."""
 
     def forward(self, images: Tensor) -> Tensor:
-        return self._mean([member(images) for member in self._models])
+        return self._mean([member(images) for member in self.models])
 
     def scores(self, images: Tensor, batch: Batch) -> Tensor:
         """What the task reads: for a classifier, the logits."""
-        return self._mean([member.scores(images, batch) for member in self._models])
+        return self._mean([member.scores(images, batch) for member in self.models])
+
+    def objective(self, measure: Objective, images: Tensor, batch: Batch) -> Tensor:
+        """Any per-image measure of the scores. Under `--adaptive` it is averaged over the defense's draws."""
+        return measure(self.scores(images, batch), batch)
 
     def loss(self, images: Tensor, batch: Batch) -> Tensor:
         """Per image, the objective to maximise for the run's task and goal: cross-entropy for classifiers."""
-        return self.task.loss(self.scores(images, batch), batch)
+        return self.objective(self.task.loss, images, batch)
 
     def margin(self, images: Tensor, batch: Batch) -> Tensor:
         """Like `loss`, but it does not saturate on confident images: log-odds for classifiers."""
-        return self.task.margin(self.scores(images, batch), batch)
+        return self.objective(self.task.margin, images, batch)
 
     def aimed_loss(self, images: Tensor, batch: Batch) -> Tensor:
         """For attacks that need a target: log p(target), or in an untargeted run log p(runner-up)."""
-        return self.task.aimed_loss(self.scores(images, batch), batch)
+        return self.objective(self.task.aimed_loss, images, batch)
 
     @torch.no_grad()
     def is_fooled(self, images: Tensor, batch: Batch) -> Tensor:
@@ -58,7 +64,7 @@ class Surrogate(nn.Module):
             self.gradients += 1
             return saliency(member, lambda x: member.evidence(x, one), one.images, method, channels)
 
-        maps = [torch.cat([of(member, batch[[row]]) for row in range(len(batch))]) for member in self._models]
+        maps = [torch.cat([of(member, batch[[row]]) for row in range(len(batch))]) for member in self.models]
         return torch.stack(maps).mean(0)
 
     def names(self, labels: Tensor) -> list[str]:

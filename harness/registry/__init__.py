@@ -1,12 +1,13 @@
 """Attacks, victims, defenses, priors and datasets by name. Built-ins register as any plugin does."""
 
-from .components import Attack, Component, Kind, Victim, everything, find, groups
+from .components import Attack, Component, Defense, Kind, Victim, everything, find, groups
 from .decorators import Details, attack, dataset, defense, prior, victim
 from .plugins import load_plugins
 
 __all__ = [
     "Attack",
     "Component",
+    "Defense",
     "Details",
     "Kind",
     "Victim",

@@ -76,6 +76,12 @@ class Victim(Component):
     megabytes: int | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Defense(Component):
+    fit: Component | None = None
+    classifiers_only: bool = False
+
+
 _table: dict[tuple[Kind, str], Component] = {}
 
 

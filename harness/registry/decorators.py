@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypedDict, TypeVar, Unpack
 from ..diffusion.prior import Ability
 from ..errors import HarnessError
 from .code import Code
-from .components import Attack, Component, Goal, Kind, Norm, Values, Victim, add
+from .components import Attack, Component, Defense, Goal, Kind, Norm, Values, Victim, add
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,7 +21,7 @@ CONTROL = "resample"
 # What each kind is called with: the fewest and most positional arguments, and their names.
 _POSITIONAL = {
     "attack": (1, 2, "(batch, surrogate, *, …)"),
-    "defense": (2, 2, "(images, rng, *, …)"),
+    "defense": (2, 3, "(images, rng, *, …) or (images, rng, victim, *, …)"),
     "victim": (0, 1, "(*, …) or (classes, *, …)"),
 }
 
@@ -101,9 +101,32 @@ def victim(
     )
 
 
-def defense(name: str, **details: Unpack[Details]) -> Decorator:
-    """Register `function(images, rng, *, parameters…) -> images`."""
-    return _register(Component, "defense", name, **details)
+def defense(
+    name: str,
+    *,
+    fit: Callable[..., Any] | None = None,
+    fit_presets: Mapping[str, Values] | None = None,
+    classifiers_only: bool = False,
+    **details: Unpack[Details],
+) -> Decorator:
+    """Register `function(images, rng, *, …) -> images`, or `function(images, rng, victim, *, …) -> Decision`.
+
+    `fit(batch, *, …)`, or for a wrapper `fit(batch, surrogate, *, …)`, returns a dict of tensors.
+    `harness fit` saves them as the file for the defense's parameter `weights`.
+    """
+    fitter = None
+    if fit is not None:
+        accepted = inspect.signature(fit).parameters
+        shared = {key: value for key, value in details.get("defaults", {}).items() if key in accepted}
+        fitter = Component(
+            kind="defense",
+            name=name,
+            function=fit,
+            code=Code.of(fit),
+            defaults=shared,
+            presets=fit_presets or {},
+        )
+    return _register(Defense, "defense", name, fit=fitter, classifiers_only=classifiers_only, **details)
 
 
 def prior(

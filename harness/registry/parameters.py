@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any, get_args, get_origin, get_type_hints
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -32,6 +33,8 @@ class Parameter:
     def validate(self, value: object) -> Any:
         """The value in the annotated type. Text is read as whatever that type accepts."""
         problem = ""
+        if isinstance(value, Path) and (self.weights or self.is_prior):
+            return value.as_posix()
         for reading in _readings(value) if isinstance(value, str) else [value]:
             try:
                 return self.adapter.validate_python(reading)

@@ -11,12 +11,16 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..data.images import from_png, to_png
+from ..defending.adaptive import AdaptiveSurrogate
+from ..defending.chain import Decision, Guarded, transform_all
 from ..errors import describe
 from ..keys import digest
+from ..models.surrogate import Surrogate
 from ..pixels import from_bytes, to_bytes
 from ..quality import distortion
 from ..rng import Rng
 from ..rounding import InvalidImage, check_batch, to_levels, to_levels_within
+from .defenses import Chain
 from .loader import Loader
 from .plan import Method
 from .settings import Setting
@@ -47,10 +51,11 @@ class Job(Protocol):
 class Generate:
     method: Method
     seed: int
+    eot: int | None
 
     def prepare(self, loader: Loader) -> Work:
         attack, device = self.method.spec, loader.hardware.device
-        surrogates = [loader.surrogate(self.method.surrogate)] if attack.uses_surrogate else []
+        surrogates = [self._surrogate(loader)] if attack.uses_surrogate else []
         arguments, from_noise = loader.arguments(self.method.attack), self.method.attack.from_noise
 
         def finish(image: Tensor, clean: Tensor) -> Tensor:
@@ -83,6 +88,15 @@ class Generate:
 
         return generate
 
+    def _surrogate(self, loader: Loader) -> Surrogate:
+        members, chain = self.method.surrogate, self.method.against
+        if not chain.parts:
+            return loader.surrogate(members)
+        wrapper, fitted = loader.wrapper(chain, members[0])
+        return AdaptiveSurrogate(
+            loader.surrogate(members).models, loader.transforms(chain), wrapper, fitted, self.eot or 1
+        )
+
 
 @dataclass(frozen=True)
 class Adopt:
@@ -102,16 +116,16 @@ class Adopt:
 
 @dataclass(frozen=True)
 class Defend:
-    defense: Setting
+    chain: Chain
     seed: int
 
     def prepare(self, loader: Loader) -> Work:
-        arguments = loader.arguments(self.defense)
+        transforms = loader.transforms(self.chain)
 
         def defend(pictures: Sequence[Picture]) -> list[Result]:
             batch = _batch(pictures, loader.hardware.device, self.seed, "defense")
             with _seeded(pictures, self.seed, "defense"), torch.no_grad():
-                proposed = self.defense.component.function(batch.images, batch.rng, **arguments)
+                proposed = transform_all(transforms, batch.images, batch.rng)
             images = check_batch(proposed, batch.images, same_size=False)
             return [{"png": to_png(to_bytes(to_levels(image) / 255))} for image in images]
 
@@ -121,17 +135,31 @@ class Defend:
 @dataclass(frozen=True)
 class Judge:
     victim: Setting
+    chain: Chain
+    seed: int
 
     def prepare(self, loader: Loader) -> Work:
         model = loader.victim(self.victim)
+        wrapper, fitted = loader.wrapper(self.chain, self.victim)
 
         def judge(pictures: Sequence[Picture]) -> list[Result]:
-            batch = _batch(pictures, loader.hardware.device, 0, "victim")
-            with _seeded(pictures, 0, "victim"), torch.no_grad(), _full_float32():
-                scores = model.scores(batch.images, batch)
-            if scores.isnan().any():
+            batch = _batch(pictures, loader.hardware.device, self.seed, "wrapper")
+            victim = Guarded(lambda images: model.scores(images, batch), model.task, fitted)
+            with _seeded(pictures, self.seed, "wrapper"), torch.no_grad(), _full_float32():
+                decision = (
+                    wrapper(batch.images, batch.rng, victim) if wrapper else Decision(victim(batch.images))
+                )
+            neither = torch.zeros(len(batch))
+            abstained, suspicion = (neither if each is None else each for each in decision[1:])
+            if decision.scores.isnan().any() or suspicion.isnan().any():
                 raise InvalidImage(f"the outputs of {self.victim.name} are not finite")
-            return [verdict._asdict() for verdict in model.task.judge(scores, batch)]
+            rows = zip(
+                model.task.judge(decision.scores, batch),
+                abstained.bool().tolist(),
+                (suspicion > 0).tolist(),
+                strict=True,
+            )
+            return [{**verdict._asdict(), "abstained": a, "flagged": f} for verdict, a, f in rows]
 
         return judge
 

@@ -3,13 +3,16 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..data.images import from_png
 from ..data.selection import Selection
+from ..defending.chain import Transform, Wrapper
+from ..defending.fitted import read_state
 from ..diffusion.prior import Prior
 from ..errors import HarnessError, Unusable, describe
 from ..keys import digest
@@ -23,6 +26,7 @@ from ..models.tuning import tune, tune_for_gradients, tune_prior
 from ..pixels import from_bytes
 from ..progress import progress
 from ..registry.components import compare_pairs
+from .defenses import Chain
 from .settings import Setting
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -92,6 +96,25 @@ class Loader:
         if setting not in self._states:
             self._model(setting)
         return self._states[setting]
+
+    def identity(self, victim: Setting) -> str:
+        """A digest of its code, parameters and weights."""
+        return digest(victim.key, victim.weights if victim.checkpoints else self.state(victim))
+
+    def transforms(self, chain: Chain) -> list[Transform]:
+        return [partial(part.component.function, **self.arguments(part)) for part in chain.transforms]
+
+    def wrapper(self, chain: Chain, victim: Setting) -> tuple[Wrapper | None, dict[str, Tensor]]:
+        """The chain's wrapper, and what it has fitted to this victim."""
+        if chain.wrapper is None:
+            return None, {}
+        state = (
+            read_state(chain.fits[chain.wrapper][0], self.identity(victim))
+            if chain.wrapper in chain.fits
+            else {}
+        )
+        function = partial(chain.wrapper.component.function, **self.arguments(chain.wrapper))
+        return function, {name: value.to(self.hardware.device) for name, value in state.items()}
 
     def surrogate(self, members: tuple[Setting, ...]) -> Surrogate:
         def load() -> Surrogate:

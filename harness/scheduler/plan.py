@@ -15,12 +15,14 @@ from ..models.hardware import Hardware
 from ..models.weights import Checkpoint
 from ..registry import Attack, Victim
 from ..registry.components import compare_pairs
+from .defenses import NONE, Chain, plan_chains
 from .request import Request
 from .settings import Configurator, Setting
 
 log = logging.getLogger(__name__)
 
 MOST_CELLS = 100_000
+_EOT_DRAWS = {"small": 4, "paper": 20}
 DEFAULT_SURROGATES = ("mobilenet-v2", "dinov2-s")
 """For single images, and for pairs."""
 
@@ -32,6 +34,8 @@ class Method:
     attack: Setting
     surrogate: tuple[Setting, ...]
     control: "Method | None" = None
+    against: Chain = NONE
+    """The defense that its surrogate includes."""
 
     @property
     def spec(self) -> Attack:
@@ -44,7 +48,11 @@ class Method:
 
     @property
     def label(self) -> str:
-        return self.attack.name + (f" on {self.surrogate_name}" if self.surrogate else "")
+        return (
+            self.attack.name
+            + (f" on {self.surrogate_name}" if self.surrogate else "")
+            + f", through {self.against.name}" * bool(self.against.parts)
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,12 +74,13 @@ class Plan:
     """With every default spelled out."""
     hardware: Hardware
     selection: Selection
-    methods: list[Method]
+    methods: dict[Method, list[Chain]]
+    """Each with the defenses that its images are judged under."""
     imported: list[Imported]
     victims: list[Setting]
     optional: frozenset[str]
     """The victims that came through a group, and are skipped if they cannot take part."""
-    defenses: list[Setting | None]
+    defenses: list[Chain]
 
     @cached_property
     def models(self) -> list[Setting]:
@@ -80,17 +89,29 @@ class Plan:
         return list(dict.fromkeys([*self.victims, *members]))
 
     @property
+    def sources(self) -> dict[Method | Imported, list[Chain]]:
+        """Everything that gives images, with the defenses that they are judged under."""
+        return dict([*self.methods.items(), *((each, self.defenses) for each in self.imported)])
+
+    @property
+    def attacks_and_defenses(self) -> list[Setting]:
+        return [
+            *(method.attack for method in self.methods),
+            *(part for chain in self.defenses for part in chain.parts),
+        ]
+
+    @property
     def downloads(self) -> list[Checkpoint]:
-        settings = [*self.models, *(method.attack for method in self.methods), *filter(None, self.defenses)]
+        settings = [*self.models, *self.attacks_and_defenses]
         needed = {each.fingerprint: each for setting in settings for each in setting.all_checkpoints()}
         return [checkpoint for checkpoint in needed.values() if checkpoint.download_bytes]
 
 
-def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> Plan:
+def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported], workspace: Path) -> Plan:
     """`imports` holds what has been imported, by name and by the source of its dataset."""
     registry.load_plugins(request.plugin)
     hardware = Hardware.choose(request.device, request.precision, request.batch_size)
-    preset = request.preset or ("paper" if hardware.device.type == "cuda" else "small")
+    preset = request.preset or hardware.preset
     selection = select(
         request.dataset,
         View(request.size, request.crop, detect_faces=not request.whole_faces),
@@ -105,13 +126,17 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> 
         )
     planner = _Planner(request, Configurator(request.set, preset), selection)
     imported_names = {name for name, _ in imports} - registry.everything("attack").keys()
+    defenses = list(plan_chains(request.defenses, planner.configurator, selection, workspace))
+    if request.adaptive and not any(chain.parts for chain in defenses):
+        raise HarnessError("--adaptive needs --defenses to adapt to.")
+    if request.eot and not request.adaptive:
+        raise HarnessError("--eot applies only with --adaptive.")
     methods = planner.methods(
-        [name for name in request.attack if name not in imported_names], [*imported_names]
+        [name for name in request.attack if name not in imported_names], [*imported_names], defenses
     )
-    defenses = planner.defenses()
     victims, optional = planner.victims()
     planner.configurator.check_all_used()
-    if len(methods) * len(victims) * len(defenses) > MOST_CELLS:
+    if sum(map(len, methods.values())) * len(victims) > MOST_CELLS:
         raise HarnessError(f"This grid has more than {MOST_CELLS:,} cells, the limit for one run. Split it.")
     imported = []
     for name in (name for name in request.attack if name in imported_names):
@@ -123,6 +148,7 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported]) -> 
         "victims": list(dict.fromkeys(victim.name for victim in victims)),
         "dataset": selection.source,
         "preset": preset,
+        "eot": (request.eot or _EOT_DRAWS[preset]) if request.adaptive else None,
         "precision": hardware.precision,
         "device": str(hardware.device),
         "batch_size": hardware.batch_size,
@@ -160,14 +186,19 @@ class _Planner:
         self.configurator = configurator
         self._models: dict[str, list[Setting]] = {}
 
-    def methods(self, names: list[str], imported: list[str]) -> list[Method]:
-        """Controls first, then grouped by surrogate and prior, so that each loads as seldom as possible."""
-        distinct: dict[tuple[str, tuple[Setting, ...]], Method] = {}
+    def methods(
+        self, names: list[str], imported: list[str], defenses: list[Chain]
+    ) -> dict[Method, list[Chain]]:
+        """Grouped by surrogate and prior, so that each loads as seldom as possible."""
+        distinct: dict[object, Method] = {}
+        under: dict[Method, list[Chain]] = {}
 
-        def add(setting: Setting, surrogate: tuple[Setting, ...], control: Method | None = None) -> Method:
-            method = Method(setting, surrogate, control)
-            method = method if method.spec.uses_surrogate else replace(method, surrogate=())
-            return distinct.setdefault((setting.key, method.surrogate), method)
+        def add(method: Method, chain: Chain) -> Method:
+            if not method.spec.uses_surrogate:
+                method = replace(method, surrogate=(), against=NONE)
+            method = distinct.setdefault((method.attack.key, method.surrogate, method.against), method)
+            under[method] = list(dict.fromkeys([*under.get(method, ()), chain]))
+            return method
 
         goal = "targeted" if self.request.targeted else "untargeted"
         for attack in [registry.find("attack", name, also=imported) for name in names]:
@@ -176,14 +207,13 @@ class _Planner:
                 raise HarnessError(
                     f"{attack.name} cannot run {goal}. It supports: {', '.join(attack.goals)}."
                 )
-            for setting, surrogate in product(self._settings(attack), self._surrogates(attack)):
-                control = None
-                if attack.control:
-                    control = add(self.configurator.control(attack.control, setting), surrogate)
-                add(setting, surrogate, control)
-        return sorted(
-            distinct.values(), key=lambda each: (each.surrogate_name or "", each.attack.row["prior"] or "")
-        )
+            for setting in self._settings(attack):
+                off = self.configurator.control(attack.control, setting) if attack.control else None
+                for surrogate, chain in product(self._surrogates(attack), defenses):
+                    control = add(Method(off, surrogate), chain) if off else None
+                    add(Method(setting, surrogate, control, chain if self.request.adaptive else NONE), chain)
+        order = sorted(under, key=lambda each: (each.surrogate_name or "", each.attack.row["prior"] or ""))
+        return {method: under[method] for method in order}
 
     def _settings(self, attack: Attack) -> list[Setting]:
         photos = self.selection.dataset.has_photos
@@ -205,16 +235,6 @@ class _Planner:
             return
         for ensemble in self.request.surrogate or ():
             yield from product(*(self._model(name.strip()) for name in sorted(ensemble.split("+"))))
-
-    def defenses(self) -> list[Setting | None]:
-        settings: list[Setting | None] = []
-        for name in self.request.defenses:
-            settings += (
-                [None]
-                if name == "none"
-                else self.configurator.settings(registry.find("defense", name, ["none"]))
-            )
-        return settings
 
     def victims(self) -> tuple[list[Setting], frozenset[str]]:
         groups = registry.groups()

@@ -12,7 +12,7 @@ from ..store import schema
 from ..store.ledger import Ledger
 from ..store.packing import Outcome
 from ..text import aligned
-from .plan import Imported, Method, Plan
+from .plan import Plan
 from .records import Record, Records
 
 
@@ -30,10 +30,10 @@ def preview(plan: Plan, records: Records, ledger: Ledger | None) -> pd.DataFrame
     )
     ids = set(known.values())
     victims = stored(schema.victims, *map(records.victim, plan.victims))
-    judges = list(product(victims, stored(schema.defenses, *map(records.defense, plan.defenses))))
-    sources: list[Method | Imported] = [*plan.methods, *plan.imported]
     rows = []
-    for record in map(records.method, sources):
+    for source, defenses in plan.sources.items():
+        record = records.method(source)
+        judges = list(product(victims, stored(schema.defenses, *map(records.defense, defenses))))
         images = predictions = 0
         for method in stored(schema.methods, record):
             assert ledger is not None
@@ -46,9 +46,10 @@ def preview(plan: Plan, records: Records, ledger: Ledger | None) -> pd.DataFrame
                 "attack": record["name"],
                 "params": record["params"],
                 "surrogate": record["surrogate"],
+                "against": record["against"],
                 "images": len(samples),
                 "images_stored": images,
-                "predictions": len(samples) * len(plan.victims) * len(plan.defenses),
+                "predictions": len(samples) * len(plan.victims) * len(defenses),
                 "predictions_stored": predictions,
             }
         )
@@ -60,7 +61,8 @@ def plan_text(table: pd.DataFrame) -> str:
         [
             ABSENT if pd.isna(row["surrogate"]) else row["surrogate"],
             *(f"{row[f'{kind}_stored']} of {row[kind]}" for kind in ("images", "predictions")),
-            with_settings(row["attack"], row["params"]),
+            with_settings(row["attack"], row["params"])
+            + ("" if pd.isna(row["against"]) else f" through {row['against']}"),
         ]
         for row in table.to_dict("records")
     ]

@@ -1,12 +1,15 @@
 """The plan's parts as rows of the store, each under the key that decides whether it can be reused."""
 
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
+from ..analysis.labels import with_settings
 from ..keys import VERSIONS, digest
 from ..registry.decorators import CONTROL
+from .defenses import Chain
+from .loader import Loader
 from .plan import Imported, Method, Plan
 from .settings import Setting
 
@@ -25,19 +28,18 @@ _LIBRARIES = (
 _NO_COMPONENT: Record = {"params": {}, "weights": {}, "prior": None, "code": None}
 _NO_ATTACK: Record = {
     **_NO_COMPONENT,
-    **dict.fromkeys(("control", "norm", "surrogate", "seed", "precision")),
+    **dict.fromkeys(("against", "control", "norm", "surrogate", "seed", "precision")),
     "members": [],
     "targeted": False,
-    "adaptive": False,
     "from_noise": False,
 }
 
 
 class Records:
-    def __init__(self, plan: Plan, state_of: Callable[[Setting], str]) -> None:
+    def __init__(self, plan: Plan, loader: Loader) -> None:
         self._plan = plan
         self._request = plan.request
-        self._state_of = state_of
+        self._loader = loader
 
     def clean(self) -> Record:
         return {**_NO_ATTACK, "key": "clean", "name": "clean"}
@@ -62,12 +64,18 @@ class Records:
         }
         norm = method.spec.norm if "epsilon" in method.attack.values else None
         versions = [VERSIONS[part] for part in ("rng", "rounding", "tasks")]
+        defense = self.defense(method.against) if method.against.parts else None
+        adapted = [defense["key"], self._request.eot] if defense else []
         return {
             **_NO_ATTACK,
             **method.attack.row,
             **how,
-            "key": digest(method.attack.key, [member["key"] for member in members], how, norm, versions),
+            "key": digest(
+                method.attack.key, [member["key"] for member in members], how, norm, versions, *adapted
+            ),
             "control": method.spec.function.__name__ if method.attack.name == CONTROL else None,
+            "against": defense
+            and with_settings(defense["name"], {**defense["changed"], "eot": self._request.eot}),
             "norm": norm,
             "from_noise": method.attack.from_noise,
             "surrogate": method.surrogate_name,
@@ -75,15 +83,39 @@ class Records:
         }
 
     def victim(self, victim: Setting) -> Record:
-        weights = victim.weights if victim.checkpoints else {"state": self._state_of(victim)}
-        key = digest(victim.key, weights, self._plan.selection.context, VERSIONS["tasks"])
+        weights = victim.weights if victim.checkpoints else {"state": self._loader.state(victim)}
+        key = digest(self._loader.identity(victim), self._plan.selection.context, VERSIONS["tasks"])
         return {**victim.row, "key": key, "weights": weights, "changed": victim.changed}
 
-    def defense(self, defense: Setting | None) -> Record:
-        if defense is None:
+    def defense(self, chain: Chain) -> Record:
+        if not chain.parts:
             return {**_NO_COMPONENT, "key": "none", "name": "none", "changed": {}, "seed": None}
-        key = digest(defense.key, self._request.seed, VERSIONS["rng"], VERSIONS["rounding"])
-        return {**defense.row, "key": key, "changed": defense.changed, "seed": self._request.seed}
+
+        def merged(values: Callable[[Setting], Mapping[str, Any]]) -> Record:
+            prefixed = len(chain.parts) > 1
+            return {
+                f"{part.name}." * prefixed + key: value
+                for part in chain.parts
+                for key, value in values(part).items()
+            }
+
+        def changed(part: Setting) -> Record:
+            file, fit = chain.fits.get(part, (None, None))
+            return part.changed | ({"weights": fit.label(file)} if file and fit else {})
+
+        priors = "+".join(part.row["prior"] for part in chain.parts if part.priors)
+        # A prior runs in the attacks' precision.
+        how = [self._request.seed, priors and self._request.precision, VERSIONS["rng"], VERSIONS["rounding"]]
+        return {
+            "key": digest([part.key for part in chain.parts], how),
+            "name": chain.name,
+            "params": merged(lambda part: part.params),
+            "weights": merged(lambda part: part.weights),
+            "changed": ({"prior": priors} if priors else {}) | merged(changed),
+            "prior": priors or None,
+            "code": "+".join(part.code for part in chain.parts),
+            "seed": self._request.seed,
+        }
 
     def selection(self) -> Record:
         selection = self._plan.selection

@@ -75,6 +75,8 @@ class Request(BaseModel):
     crop: bool = False
     whole_faces: bool = False
     targeted: bool = False
+    adaptive: bool = False
+    eot: Annotated[int, Field(ge=1)] | None = None
     metrics: Annotated[list[str], BeforeValidator(_names), AfterValidator(_metrics)] = []
     preset: Literal["small", "paper"] | None = None
     precision: Literal["auto", "fp32", "bf16"] = "auto"

@@ -15,7 +15,7 @@ from ..analysis.provenance import failures
 from ..analysis.rates import cell_table
 from ..analysis.results import Results
 from ..errors import HarnessError, WorkFailed, some
-from ..store import schema
+from ..store import schema, workspace_path
 from ..store.ledger import Ledger
 from ..store.workspace import NoResults, Workspace
 from .bench import Bench
@@ -60,9 +60,9 @@ def run(
 def dry(requests: Sequence[Request], workspace: str | Path | None) -> pd.DataFrame:
     ledger = _existing(workspace)
     tables = []
-    for plan in _plans(requests, ledger):
+    for plan in _plans(requests, workspace):
         _announce(plan)
-        tables.append(preview(plan, Records(plan, Loader(plan.hardware, plan.selection).state), ledger))
+        tables.append(preview(plan, Records(plan, Loader(plan.hardware, plan.selection)), ledger))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -72,7 +72,7 @@ def execute(
     confirm: Callable[[str], bool] = lambda question: True,
 ) -> Results:
     """Every request is checked before the first one starts."""
-    plans = _plans(requests, _existing(workspace))
+    plans = _plans(requests, workspace)
     ledger = Ledger(Workspace(workspace, create=True))
     runs = []
     for plan in plans:
@@ -101,10 +101,11 @@ def _existing(workspace: str | Path | None) -> Ledger | None:
     return None
 
 
-def _plans(requests: Sequence[Request], ledger: Ledger | None) -> list[Plan]:
+def _plans(requests: Sequence[Request], workspace: str | Path | None) -> list[Plan]:
+    ledger = _existing(workspace)
     rows = ledger.rows(select(schema.imports).order_by(schema.imports.c.id)) if ledger else []
     imports = {(row.name, row.source): Imported(row.name, row.surrogate, row.images) for row in rows}
-    return [make_plan(request, imports) for request in requests]
+    return [make_plan(request, imports, workspace_path(workspace)) for request in requests]
 
 
 def _announce(plan: Plan) -> int:
@@ -121,7 +122,7 @@ def _announce(plan: Plan) -> int:
 
 def _execute(plan: Plan, ledger: Ledger) -> int:
     loader = Loader(plan.hardware, plan.selection)
-    records = Records(plan, loader.state)
+    records = Records(plan, loader)
     stages = Stages(
         plan, records, loader, Bench(plan.selection, ledger, InProcess(loader), plan.hardware.batch_size)
     )
@@ -129,6 +130,7 @@ def _execute(plan: Plan, ledger: Ledger) -> int:
         checkpoint.fetch()
     stages.screen_priors()
     stages.screen_models()
+    stages.screen_defenses()
     # The command names the victims that took part, so that it works as printed.
     command = plan.request.model_copy(
         update={"victims": list(dict.fromkeys(v.name for v in stages.victims))}

@@ -160,9 +160,7 @@ class Configurator:
     def _setting(self, component: Component, raw: Mapping[str, Any]) -> Setting:
         values, checkpoints = {}, {}
         for name, parameter in component.parameters.items():
-            names_a_place = parameter.weights or parameter.is_prior
-            given = str(raw[name]) if names_a_place and isinstance(raw[name], Path) else raw[name]
-            values[name] = parameter.validate(given)
+            values[name] = parameter.validate(raw[name])
             if parameter.weights:
                 checkpoints[name] = self._locate(values[name], parameter.weights)
         if isinstance(component, Attack) and "epsilon" in values:

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, product
 
@@ -17,6 +17,7 @@ from ..store.packing import pack_ids
 from ..tasks.classification import Classification
 from .accuracy import check_accuracy
 from .bench import Bench, Images
+from .defenses import NONE, Chain
 from .jobs import Adopt, Defend, Generate, Judge, Picture
 from .loader import Loader
 from .plan import Imported, Method, Plan
@@ -39,9 +40,10 @@ class Stages:
     def __post_init__(self) -> None:
         self.ledger = self.bench.ledger
         self.clean = self.bench.admit(self.records.clean())
-        (self.undefended,) = self.ledger.add(schema.defenses, [self.records.defense(None)])
+        (self.undefended,) = self.ledger.add(schema.defenses, [self.records.defense(NONE)])
         self.victims: dict[Setting, int] = {}
-        self.defenses: dict[Setting | None, int] = {}
+        self.defenses: dict[Chain, int] = {}
+        self._classifiers: set[Setting] = set()
         self.trials: dict[Method | Imported, Trial] = {}
         self.cells: list[Cell] = []
         self._packed_at = time.monotonic()
@@ -66,7 +68,7 @@ class Stages:
 
     def screen_priors(self) -> None:
         """A prior named by folder or hub id shows only when it loads what it can do."""
-        for user in [*(method.attack for method in self.plan.methods), *filter(None, self.plan.defenses)]:
+        for user in self.plan.attacks_and_defenses:
             for name, prior in user.priors.items():
                 abilities = prior.component.abilities
                 if abilities is None:
@@ -75,6 +77,28 @@ class Stages:
                     raise HarnessError(
                         f"The prior {prior.name} knows ImageNet's classes, not this dataset's."
                     )
+
+    def screen_defenses(self) -> None:
+        for method in self.plan.methods:
+            if method.against.wrapper in method.against.fits and len(method.surrogate) > 1:
+                raise HarnessError(
+                    f"{method.against.name} is fitted to one model, so an ensemble cannot adapt to it."
+                )
+            for member in method.surrogate:
+                if reason := self._cannot_guard(method.against, member):
+                    raise HarnessError(f"An attack on {member.name} cannot adapt: {reason}.")
+        for chain, model in product(self.plan.defenses, self.victims):
+            if reason := self._cannot_guard(chain, model):
+                if model.name not in self.plan.optional:
+                    raise HarnessError(f"{model.name} cannot be defended: {reason}.")
+                log.warning("Skipped: %s under %s. %s.", model.name, chain.name, reason)
+
+    def _cannot_guard(self, chain: Chain, model: Setting) -> str | None:
+        return (
+            chain.cannot_guard(self.loader.identity(model), model in self._classifiers)
+            if chain.wrapper
+            else None
+        )
 
     def _screen(self, model: Setting) -> int:
         record = self.records.victim(model)
@@ -86,6 +110,8 @@ class Stages:
             loaded = self.loader.victim(model)
             calibration = self.loader.calibrations.get(model, {})
             facts = {"task": loaded.task.name, "classes": loaded.classes or [], "calibration": calibration}
+        if facts["task"] == Classification.name:
+            self._classifiers.add(model)
         count = len(facts["classes"])
         for sample in self.bench.samples.values() if count else ():
             if (highest := max(sample.label, sample.target or 0)) >= count:
@@ -95,15 +121,15 @@ class Stages:
                 )
         (victim,) = self.ledger.add(schema.victims, [record | facts])
         if self.plan.selection.dataset.has_photos:
-            self._check_accuracy(model, victim, count if facts["task"] == Classification.name else None)
+            self._check_accuracy(model, victim, count if model in self._classifiers else None)
         return victim
 
     def _check_accuracy(self, model: Setting, victim: int, class_count: int | None) -> None:
         first = dict(islice(self.bench.samples.items(), _SCREENED_IMAGES))
-        waiting = self._unjudged(self.clean, victim, self.undefended)
+        waiting = self._unjudged(self.clean, victim, NONE)
         if waiting := {number: waiting[number] for number in first if number in waiting}:
             with progress(f"Checking {model.name}", len(waiting)) as advance:
-                self._judge(model, victim, self.undefended, waiting, advance)
+                self._judge(Judge(model, NONE, 0), victim, self.undefended, waiting, advance)
         rows = self.ledger.rows(
             select(schema.examples.c.sample_id, *schema.predictions.c["answer", "correct"])
             .join(schema.predictions, schema.predicted_by(victim, self.undefended))
@@ -125,7 +151,7 @@ class Stages:
         )
         defenses = ledger.add(schema.defenses, [self.records.defense(defense) for defense in plan.defenses])
         self.defenses = dict(zip(plan.defenses, defenses, strict=True))
-        sources: list[Method | Imported] = [*plan.methods, *plan.imported]
+        sources = list(plan.sources)
         methods = ledger.add(schema.methods, [self.records.method(source) for source in sources])
         ids = dict(zip(sources, methods, strict=True))
         generated = {ids[each]: ids[each.control or each] for each in plan.methods if each.attack.from_noise}
@@ -140,7 +166,12 @@ class Stages:
         ledger.amend(
             schema.trials, {self.trials[a].id: {"control_id": self.trials[b].id} for a, b in controlled}
         )
-        grid = list(product(self.trials.values(), self.victims.values(), defenses))
+        grid = [
+            (self.trials[source], victim, self.defenses[chain])
+            for source, chains in plan.sources.items()
+            for (model, victim), chain in product(self.victims.items(), chains)
+            if not self._cannot_guard(chain, model)
+        ]
         rows = [
             {"trial_id": trial.id, "victim_id": victim, "defense_id": defense}
             for trial, victim, defense in grid
@@ -161,7 +192,7 @@ class Stages:
                 if isinstance(source, Imported):
                     chunks = self.bench.run(Adopt(), self._imported(source, waiting), advance)
                 else:
-                    job = Generate(source, self.plan.request.seed)
+                    job = Generate(source, self.plan.request.seed, self.plan.request.eot)
                     chunks = self.bench.run(
                         job, self.bench.pictures(waiting), advance, source.spec.batch_size
                     )
@@ -182,37 +213,45 @@ class Stages:
             yield picture._replace(png=png, clean_png=clean or b"")
 
     def defend(self) -> None:
-        """A defended image is stored once, for all victims."""
-        for setting, defense in self.defenses.items():
-            if setting is None:
+        """A purified image is computed once, for all victims and for every wrapper that follows it."""
+        for chain, defense in self.defenses.items():
+            if not chain.transforms:
                 continue
-            if total := sum(self.bench.count(self._undefended(method, defense)) for method in self._methods):
-                with progress(f"Defending with {setting.name}", total) as advance:
-                    for method in self._methods:
-                        pictures = self.bench.pictures(self._undefended(method, defense))
+            job = Defend(Chain(chain.transforms), self.plan.request.seed)
+            (purifier,) = self.ledger.add(schema.defenses, [self.records.defense(job.chain)])
+            methods = _methods(cell for cell in self.cells if cell.defense == defense)
+            if total := sum(self.bench.count(self._undefended(method, purifier)) for method in methods):
+                with progress(f"Defending with {job.chain.name}", total) as advance:
+                    for method in methods:
                         for chunk in self.bench.run(
-                            Defend(setting, self.plan.request.seed), pictures, advance
+                            job, self.bench.pictures(self._undefended(method, purifier)), advance
                         ):
-                            rows = [{"example_id": p.row, "defense_id": defense, **row} for p, row in chunk]
+                            rows = [{"example_id": p.row, "defense_id": purifier, **row} for p, row in chunk]
                             self.ledger.record(schema.defended, rows)
+            if chain.wrapper:
+                self.ledger.share_defended(purifier, defense)
 
     def judge(self) -> None:
         # The last victims screened are the likeliest to be loaded still.
-        for setting, victim in reversed(self.victims.items()):
-            pairs = list(product(self.defenses.values(), self._methods))
+        for model, victim in reversed(self.victims.items()):
+            own = [cell for cell in self.cells if cell.victim == victim]
+            work = [
+                (chain, defense, method)
+                for chain, defense in self.defenses.items()
+                for method in _methods(cell for cell in own if cell.defense == defense)
+            ]
             if total := sum(
-                self.bench.count(self._unjudged(method, victim, defense)) for defense, method in pairs
+                self.bench.count(self._unjudged(method, victim, chain)) for chain, _, method in work
             ):
-                with progress(f"Judging with {setting.name}", total) as advance:
-                    for defense, method in pairs:
-                        self._judge(
-                            setting, victim, defense, self._unjudged(method, victim, defense), advance
-                        )
+                with progress(f"Judging with {model.name}", total) as advance:
+                    for chain, defense, method in work:
+                        job = Judge(model, chain, self.plan.request.seed)
+                        self._judge(job, victim, defense, self._unjudged(method, victim, chain), advance)
 
     def _judge(
-        self, model: Setting, victim: int, defense: int, images: Images, advance: Callable[[int], None]
+        self, job: Judge, victim: int, defense: int, images: Images, advance: Callable[[int], None]
     ) -> None:
-        for chunk in self.bench.run(Judge(model), self.bench.pictures(images), advance):
+        for chunk in self.bench.run(job, self.bench.pictures(images), advance):
             judge = {"victim_id": victim, "defense_id": defense}
             self.ledger.record(
                 schema.predictions, [{"example_id": p.row, **judge, **row} for p, row in chunk]
@@ -227,18 +266,20 @@ class Stages:
         self.ledger.pack(self.cells if cells is None else cells, list(self.bench.samples))
         self._packed_at = time.monotonic() + 50 * (time.monotonic() - started)
 
-    @property
-    def _methods(self) -> list[int]:
-        return list(
-            dict.fromkeys(each for trial in self.trials.values() for each in (trial.baseline, trial.method))
-        )
-
     def _undefended(self, method: int, defense: int) -> Images:
         done = self.ledger.images(method, defense)
         return {sample: image for sample, image in self.ledger.images(method).items() if sample not in done}
 
-    def _unjudged(self, method: int, victim: int, defense: int) -> Images:
+    def _unjudged(self, method: int, victim: int, chain: Chain) -> Images:
+        defense = self.defenses[chain] if chain.parts else self.undefended
         judged = select(schema.predictions).where(
             schema.predicted_by(victim, defense), schema.predictions.c.error.is_(None)
         )
-        return self.ledger.images(method, None if defense == self.undefended else defense, ~judged.exists())
+        return self.ledger.images(method, defense if chain.transforms else None, ~judged.exists())
+
+
+def _methods(cells: Iterable[Cell]) -> list[int]:
+    """The methods whose images these cells count, before and after the attack."""
+    return list(
+        dict.fromkeys(method for cell in cells for method in (cell.trial.baseline, cell.trial.method))
+    )

@@ -69,6 +69,16 @@ class Ledger:
         with self.workspace.connect() as connection:
             connection.execute(statement.on_conflict_do_nothing())
 
+    def share_defended(self, source: int, target: int) -> None:
+        """Give one defense the images of another, whose transforms it begins with."""
+        rows = select(defended.c.example_id, literal(target), *defended.c["image", "error"]).where(
+            defended.c.defense_id == source
+        )
+        with self.workspace.connect() as connection:
+            connection.execute(
+                insert(defended).prefix_with("OR REPLACE").from_select(defended.c.keys(), rows)
+            )
+
     def record(self, table: Table, rows: Sequence[Values]) -> None:
         """Commit results. They may replace a failure, but never a result that another run has stored."""
         if not rows:

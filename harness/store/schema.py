@@ -100,7 +100,7 @@ methods = _keyed(
     Column("surrogate", Text),
     _required("members", JSON),  # the surrogate's models, each described as in `victims`
     _required("targeted", Boolean),
-    _required("adaptive", Boolean),
+    Column("against", Text),  # for an adaptive attack, the defense that its surrogate included
     _required("from_noise", Boolean),  # its images are scored against its control's, not the clean ones
     Column("seed", Integer),
     Column("precision", Text),

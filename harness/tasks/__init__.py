@@ -30,4 +30,8 @@ class Task(Protocol):
     def aimed_loss(self, scores: Tensor, batch: Batch) -> Tensor:
         """The targeted objective. In an untargeted run it aims at the nearest wrong answer."""
 
+    def average(self, draws: Tensor) -> Tensor:
+        """The scores that sum up several, stacked on a first axis."""
+        return draws.mean(0)
+
     def judge(self, scores: Tensor, batch: Batch) -> list[Verdict]: ...

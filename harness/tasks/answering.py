@@ -4,10 +4,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..batch import Batch
-from . import Verdict
+from . import Task, Verdict
 
 
-class Answering:
+class Answering(Task):
     name = "question-answering"
 
     def loss(self, scores: Tensor, batch: Batch) -> Tensor:

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..batch import Batch
-from . import Verdict
+from . import Task, Verdict
 
 
-class Classification:
+class Classification(Task):
     name = "classification"
 
     def loss(self, scores: Tensor, batch: Batch) -> Tensor:
@@ -28,6 +28,10 @@ class Classification:
         return -F.cross_entropy(
             scores, runner_up if batch.targets is None else batch.targets, reduction="none"
         )
+
+    def average(self, draws: Tensor) -> Tensor:
+        """The logarithm of the mean softmax."""
+        return draws.log_softmax(-1).logsumexp(0) - math.log(len(draws))
 
     def judge(self, scores: Tensor, batch: Batch) -> list[Verdict]:
         answers = scores.argmax(1)

@@ -7,10 +7,10 @@ it is someone else, whom the attack impersonates.
 from torch import Tensor
 
 from ..batch import Batch
-from . import Verdict
+from . import Task, Verdict
 
 
-class Verification:
+class Verification(Task):
     name = "verification"
 
     def margin(self, scores: Tensor, batch: Batch) -> Tensor:

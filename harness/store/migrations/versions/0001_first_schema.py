@@ -45,7 +45,7 @@ def upgrade() -> None:
         sa.Column("surrogate", sa.Text(), nullable=True),
         sa.Column("members", sa.JSON(), nullable=False),
         sa.Column("targeted", sa.Boolean(), nullable=False),
-        sa.Column("adaptive", sa.Boolean(), nullable=False),
+        sa.Column("against", sa.Text(), nullable=True),
         sa.Column("from_noise", sa.Boolean(), nullable=False),
         sa.Column("seed", sa.Integer(), nullable=True),
         sa.Column("precision", sa.Text(), nullable=True),

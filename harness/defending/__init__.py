@@ -1,0 +1,1 @@
+"""What defenses are made of, how they are fitted, and how an attack sees through them."""
