@@ -19,7 +19,7 @@ _TILES_AT_ONCE = 16
     "diffpure",
     paper="Nie et al., Diffusion Models for Adversarial Purification, ICML 2022",
     deviations=[
-        "The SDE sampler takes its rates from the prior's discrete schedule, not from the continuous formula.",
+        "The SDE sampler takes its rates from the prior's discrete schedule, not the continuous formula.",
         "The small preset is a variant: a 32-pixel DDPM purifies tiles of the full-size image, "
         "from a low timestep, in one DDPM step.",
     ],

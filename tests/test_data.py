@@ -59,7 +59,7 @@ def test_each_table_counts_from_its_own_base(folder):
     title=st.sampled_from(["", "My labels\n", "Labels, final; v2\n\n", "sep=;\n"]),
     gap=st.sampled_from(["", "\n", "{0}{0}{0}\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "cp1252"]),
-    number=st.sampled_from(["{}", "{}.0"]),
+    number=st.sampled_from(["{}", "{}.0", "{:.18e}"]),
 )
 def test_a_table_reads_the_same_however_it_was_saved(
     folder, separator, newline, case, cell, title, gap, encoding, number

@@ -12,6 +12,7 @@ from harness.defenses.diffpure import diffpure
 from harness.defenses.nrp import _NETWORKS, _near_identity
 from harness.defenses.randomised import resize_and_pad, smoothing
 from harness.defenses.squeezing import bit_reduction, jpeg
+from PIL import Image
 from safetensors.torch import save_file
 from scipy import stats
 
@@ -282,6 +283,8 @@ def dark(batch, surrogate, *, epsilon: float = 0.1):
 
 
 def test_a_fitted_purifier_removes_noise_and_is_labelled_apart(run, fit, cli, tmp_path):
+    for path in (tmp_path / "many").rglob("*.png"):  # the toy photos are noise, which cannot be denoised
+        Image.open(path).resize((2, 2)).resize((32, 32)).save(path)
     save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "features.safetensors")
     settings = {
         "features": "test_resnet",

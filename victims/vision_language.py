@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 import harness
-from harness.models.classes import imagenet_names
 
 from .loaders import preprocessing_of
 
@@ -33,11 +32,13 @@ def vision_language_model(
 
     It sees the image once, whole, at its encoder's size. Above two billion parameters it runs in bfloat16.
     """
+    # These names are less ambiguous than WordNet's: "construction crane", not "crane".
+    from open_clip import IMAGENET_CLASSNAMES
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     module = AutoModelForImageTextToText.from_pretrained(weights, dtype="auto")
     model = _Asked(
-        module, AutoProcessor.from_pretrained(weights), classes or imagenet_names(), question, threshold
+        module, AutoProcessor.from_pretrained(weights), classes or IMAGENET_CLASSNAMES, question, threshold
     )
     model.dtype = torch.bfloat16 if module.num_parameters() > _MOST_FLOAT32_PARAMETERS else torch.float32
     return model
@@ -127,5 +128,9 @@ harness.victim(
     groups=["vlm"],
     megabytes=518,
     deviations=["The question and threshold were calibrated on the first 100 images of nips17."],
-    defaults={"weights": "HuggingFaceTB/SmolVLM-256M-Instruct"},
+    defaults={
+        "weights": "HuggingFaceTB/SmolVLM-256M-Instruct",
+        "question": "Does this image show a {name}? Answer yes or no.",
+        "threshold": -0.25,
+    },
 )(vision_language_model)

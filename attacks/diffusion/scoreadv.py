@@ -17,7 +17,7 @@ _SMALL = {
     "start": 12,
     "guided_steps": 12,
     "cycles": 5,
-    "guidance_scale": 1.3,
+    "guidance_scale": 1.15,
     "scale_increase": 0.75,
     "noise_scale": 0.2,
     "channels": 16,

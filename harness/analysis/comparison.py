@@ -35,9 +35,7 @@ class Comparison:
 
     @property
     def name(self) -> str:
-        first = self.results.cells.iloc[0]
-        goal = labels.goal(first["task"], first["targeted"]) + (", adaptive" if first["adaptive"] else "")
-        return f"{first['dataset']}, {goal}" + (", generated from noise" if first["from_noise"] else "")
+        return labels.scenario(self.results.cells.iloc[0].to_dict())
 
     @property
     def adaptive(self) -> bool:
@@ -177,8 +175,10 @@ class Comparison:
         return "none" if "none" in labels else labels[0]
 
     def under(self, defenses: Collection[str]) -> "Comparison":
-        """Only these defenses, by label: a name would take in every setting of a sweep."""
-        return replace(self, results=self.results.keep(self.results.cells["defense_label"].isin(defenses)))
+        return self.only("defense_label", defenses)
+
+    def only(self, column: str, values: Collection[str]) -> "Comparison":
+        return replace(self, results=self.results.keep(self.results.cells[column].isin(values)))
 
     def _grid(self, column: str) -> NDArray[np.uint8]:
         grid = np.zeros((len(self.rows), len(self.columns), self.images), np.uint8)

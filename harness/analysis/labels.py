@@ -26,9 +26,13 @@ def with_settings(name: str, settings: Mapping[str, object]) -> str:
     return f"{name} ({listed})" if listed else name
 
 
-def goal(task: str, targeted: bool) -> str:
-    names = ("dodging", "impersonation") if task == "verification" else ("untargeted", "targeted")
-    return names[bool(targeted)]
+def scenario(cell: Mapping[Any, Any]) -> str:
+    """The dataset and the attacker's goal and knowledge: what results must share to be compared."""
+    goals = ("dodging", "impersonation") if cell["task"] == "verification" else ("untargeted", "targeted")
+    kinds = (
+        kind for kind, key in (("adaptive", "adaptive"), ("generated from noise", "from_noise")) if cell[key]
+    )
+    return ", ".join([cell["dataset"], goals[bool(cell["targeted"])], *kinds])
 
 
 def budget(method: Mapping[str, Any]) -> str:

@@ -140,6 +140,8 @@ def _class(cell: str, layout: _Format, where: str) -> int | str:
 
 
 def _whole_number(cell: str) -> int | None:
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", cell) and float(cell).is_integer():  # as numpy.savetxt does
+        return int(float(cell))
     # Spreadsheets and pandas write 7 as 7.0 or 7,00. Three zeros could be a thousand.
     match = re.fullmatch(r"([-+]?\d{1,9})(?:[.,]00?)?", cell)
     return int(match[1]) if match else None

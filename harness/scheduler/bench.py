@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from sqlalchemy import select
+from sqlalchemy import exists, select
 
 from ..data.selection import Sample, Selection, check_each
 from ..errors import HarnessError, some
@@ -19,7 +19,14 @@ Images = Mapping[int, tuple[int, str]]
 
 
 class Bench:
-    def __init__(self, selection: Selection, ledger: Ledger, executor: Executor, batch_size: int) -> None:
+    def __init__(
+        self,
+        selection: Selection,
+        ledger: Ledger,
+        executor: Executor,
+        batch_size: int,
+        clean_record: Mapping[str, object],
+    ) -> None:
         self.selection = selection
         self.ledger = ledger
         self.workspace = ledger.workspace
@@ -29,8 +36,9 @@ class Bench:
         """By id in the store, in the selection's order."""
         self.clean_images: dict[int, str] = {}
         self._partners: dict[int, str] = {}
+        self.clean = self._admit(clean_record)
 
-    def admit(self, clean_record: Mapping[str, object]) -> int:
+    def _admit(self, clean_record: Mapping[str, object]) -> int:
         """Decode, resize and store each image that is new. Return the id of the method "clean"."""
         ledger, selection = self.ledger, self.selection
         ids = ledger.find(schema.samples, [sample.key for sample in selection.samples])
@@ -91,6 +99,20 @@ class Bench:
         for chunk in self._executor.run(job, pictures, min(self._batch_size, most or self._batch_size)):
             yield [(picture, self._written(result)) for picture, result in chunk]
             advance(len(chunk))
+
+    def unjudged(self, method: int, victim: int, defense: int, purified: bool) -> Images:
+        """What the victim has yet to see of the method: the defense's images if it makes any."""
+        answered = schema.predicted_by(victim, defense) & schema.predictions.c.error.is_(None)
+        return self.ledger.images(method, defense if purified else None, ~exists().where(answered))
+
+    def judge(
+        self, job: Job, victim: int, defense: int, images: Images, advance: Callable[[int], None]
+    ) -> None:
+        for chunk in self.run(job, self.pictures(images), advance):
+            rows = [
+                {"example_id": p.row, "victim_id": victim, "defense_id": defense, **row} for p, row in chunk
+            ]
+            self.ledger.record(schema.predictions, rows)
 
     def _written(self, result: Result) -> Result:
         return {**result, "image": self.workspace.write_image(result["png"])} if "png" in result else result

@@ -1,5 +1,6 @@
 """The units of work. A job takes PNG bytes and returns rows, and never touches the store."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -151,7 +152,8 @@ class Judge:
                 )
             neither = torch.zeros(len(batch))
             abstained, suspicion = (neither if each is None else each for each in decision[1:])
-            if decision.scores.isnan().any() or suspicion.isnan().any():
+            # A class may be ruled out with −∞, as by a vote. Nothing else may be infinite.
+            if not (decision.scores < math.inf).all() or suspicion.isnan().any():
                 raise InvalidImage(f"the outputs of {self.victim.name} are not finite")
             rows = zip(
                 model.task.judge(decision.scores, batch),

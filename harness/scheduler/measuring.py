@@ -19,10 +19,10 @@ log = logging.getLogger(__name__)
 
 
 class Measuring:
-    def __init__(self, bench: Bench, clean: int) -> None:
+    def __init__(self, bench: Bench) -> None:
         self.bench = bench
         self.ledger = bench.ledger
-        self._clean = clean
+        self._clean = bench.clean
         self._features: dict[tuple[type[nn.Module], int], dict[int, Tensor]] = {}
         self._missing: dict[str, str] = {}
 

@@ -126,6 +126,8 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported], wor
         )
     planner = _Planner(request, Configurator(request.set, preset), selection)
     imported_names = {name for name, _ in imports} - registry.everything("attack").keys()
+    for member in (each for ensemble in request.surrogate or () for each in ensemble.split("+")):
+        registry.find("victim", member.strip())  # a typo is an error even if no attack needs a surrogate
     defenses = list(plan_chains(request.defenses, planner.configurator, selection, workspace))
     if request.adaptive and not any(chain.parts for chain in defenses):
         raise HarnessError("--adaptive needs --defenses to adapt to.")
@@ -145,7 +147,6 @@ def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported], wor
             raise HarnessError(f"{name} was imported for another dataset. Run it with --dataset {source}.")
         imported.append(imports[name, selection.source])
     spelled: dict[str, Any] = {
-        "victims": list(dict.fromkeys(victim.name for victim in victims)),
         "dataset": selection.source,
         "preset": preset,
         "eot": (request.eot or _EOT_DRAWS[preset]) if request.adaptive else None,

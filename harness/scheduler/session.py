@@ -1,7 +1,7 @@
 """A run from its request to its table."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..store import schema, workspace_path
 from ..store.ledger import Ledger
 from ..store.workspace import NoResults, Workspace
 from .bench import Bench
+from .defenses import Chain
 from .executor import InProcess
 from .loader import Loader
 from .measuring import Measuring
@@ -26,6 +27,8 @@ from .plan import Imported, Plan, make_plan
 from .preview import preview
 from .records import Records
 from .request import Request, read_requests
+from .screening import Screening
+from .settings import Setting
 from .stages import Stages
 
 log = logging.getLogger(__name__)
@@ -111,6 +114,8 @@ def _plans(requests: Sequence[Request], workspace: str | Path | None) -> list[Pl
 def _announce(plan: Plan) -> int:
     size = sum(checkpoint.download_bytes for checkpoint in plan.downloads)
     log.info("%s", plan.request.command)
+    if plan.optional:
+        log.info("Victims: %s.", ", ".join(dict.fromkeys(victim.name for victim in plan.victims)))
     log.info(
         "%d images. Device: %s. To download: %s.",
         len(plan.selection.samples),
@@ -123,30 +128,29 @@ def _announce(plan: Plan) -> int:
 def _execute(plan: Plan, ledger: Ledger) -> int:
     loader = Loader(plan.hardware, plan.selection)
     records = Records(plan, loader)
-    stages = Stages(
-        plan, records, loader, Bench(plan.selection, ledger, InProcess(loader), plan.hardware.batch_size)
-    )
+    bench = Bench(plan.selection, ledger, InProcess(loader), plan.hardware.batch_size, records.clean())
     for checkpoint in plan.downloads:
         checkpoint.fetch()
-    stages.screen_priors()
-    stages.screen_models()
-    stages.screen_defenses()
-    # The command names the victims that took part, so that it works as printed.
-    command = plan.request.model_copy(
-        update={"victims": list(dict.fromkeys(v.name for v in stages.victims))}
-    ).command
-    with _recorded(ledger, command, records.provenance()) as run_id:
-        stages.open_cells(run_id)
+    victims = Screening(plan, records, loader, bench).run()
+    with _recorded(ledger, _command(plan, victims), records.provenance()) as run_id:
+        stages = Stages(plan, records, bench, victims, run_id)
         try:
-            stages.generate(run_id)
+            stages.generate()
             stages.defend()
             stages.judge()
-            measuring = Measuring(stages.bench, stages.clean)
+            measuring = Measuring(bench)
             for trial in stages.trials.values() if plan.request.metrics else ():
                 measuring.measure(plan.request.metrics, trial)
         finally:
             stages.pack()
     return run_id
+
+
+def _command(plan: Plan, victims: Mapping[Setting, tuple[int, list[Chain]]]) -> str:
+    """It names the victims that took part, unless only a group would let some skip a defense."""
+    whole = all(len(chains) == len(plan.defenses) for _, chains in victims.values())
+    names = list(dict.fromkeys(victim.name for victim in victims)) if whole else plan.request.victims
+    return plan.request.model_copy(update={"victims": names}).command
 
 
 @contextmanager

@@ -26,7 +26,6 @@ class Setting:
     values: Mapping[str, Any]
     checkpoints: Mapping[str, Checkpoint]
     priors: Mapping[str, "Setting"]
-    defaults: Mapping[str, Any]
 
     @property
     def name(self) -> str:
@@ -96,8 +95,10 @@ class Setting:
 
     @property
     def changed(self) -> dict[str, Any]:
+        """What differs from the published method, whether the user or the small preset changed it."""
+        published = self.component.defaults_under("paper")
         return {
-            name: self.params[name] for name, value in self.values.items() if value != self.defaults.get(name)
+            name: self.params[name] for name, value in self.values.items() if value != published.get(name)
         }
 
     def all_checkpoints(self) -> list[Checkpoint]:
@@ -165,7 +166,7 @@ class Configurator:
                 checkpoints[name] = self._locate(values[name], parameter.weights)
         if isinstance(component, Attack) and "epsilon" in values:
             _check_budget(component, values["epsilon"])
-        setting = Setting(component, values, checkpoints, {}, component.defaults_under(self.preset))
+        setting = Setting(component, values, checkpoints, {})
         names = [name for name, each in component.parameters.items() if each.is_prior and self._with_priors]
         return replace(setting, priors={name: self._prior(setting, name) for name in names})
 

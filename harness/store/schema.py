@@ -106,7 +106,7 @@ methods = _keyed(
     Column("precision", Text),
 )
 
-# `changed` holds the parameters that differ from the defaults.
+# `changed` holds the parameters that differ from the published defaults.
 victims = _keyed(
     "victims",
     *_component(),
