@@ -48,6 +48,17 @@ def peers(model, device):
             "torchattack": torchattack.PGD(**theirs, steps=STEPS, alpha=wide),
             "Foolbox": boxed(foolbox.attacks.LinfPGD(abs_stepsize=wide, steps=STEPS)),
         },
+        "ni-fgsm": {
+            "torchattacks": torchattacks.NIFGSM(model, EPSILON, step, STEPS),
+            "torchattack": torchattack.NIFGSM(**theirs),
+        },
+        "di-fgsm": {
+            "torchattacks": torchattacks.DIFGSM(model, EPSILON, step, STEPS, decay=1),
+            "torchattack": torchattack.DIFGSM(**theirs),
+        },
+        "ti-fgsm": {
+            "torchattacks": torchattacks.TIFGSM(model, EPSILON, step, STEPS, decay=1, diversity_prob=0)
+        },
         "mi-fgsm": {
             "torchattacks": torchattacks.MIFGSM(model, EPSILON, step, STEPS),
             "torchattack": torchattack.MIFGSM(**theirs, steps=STEPS),

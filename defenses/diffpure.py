@@ -24,7 +24,7 @@ _TILES_AT_ONCE = 16
         "from a low timestep, in one DDPM step.",
     ],
     presets={
-        "small": {"prior": "ddpm-cifar10-32", "timestep": 25, "steps": 1, "sampler": "ddpm"},
+        "small": {"prior": "ddpm-cifar10-32", "timestep": 35, "steps": 1, "sampler": "ddpm"},
         "paper": {"prior": "adm-256"},
     },
     needs=["pixels", "unconditional"],

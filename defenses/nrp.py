@@ -119,7 +119,11 @@ def _perceiver(model: str, weights: Path, stage: int, device: torch.device) -> C
     import timm
 
     file = weights / "model.safetensors" if weights.is_dir() else weights
-    options = {"features_only": True, "out_indices": [stage], "pretrained_cfg_overlay": {"file": str(file)}}
+    options: dict[str, Any] = {
+        "features_only": True,
+        "out_indices": [stage],
+        "pretrained_cfg_overlay": {"file": str(file)},
+    }
     extractor: Any = (
         timm.create_model(model, pretrained=True, **options).eval().requires_grad_(False).to(device)
     )

@@ -29,10 +29,10 @@ class WorkFailed(HarnessError):
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> HarnessError:
-    choices = sorted(known)
-    if near := get_close_matches(name.lower(), choices):
-        return HarnessError(f"Unknown {what} {name!r}. Did you mean {' or '.join(map(repr, near))}?")
-    return HarnessError(f"Unknown {what} {name!r}. Choices: {some(choices, 40) or 'none'}.")
+    choices = {choice.lower(): choice for choice in sorted(known)}
+    if near := [repr(choices[each]) for each in get_close_matches(name.lower(), choices)]:
+        return HarnessError(f"Unknown {what} {name!r}. Did you mean {' or '.join(near)}?")
+    return HarnessError(f"Unknown {what} {name!r}. Choices: {some([*choices.values()], 40) or 'none'}.")
 
 
 def some(items: Sequence[str], most: int = 5, separator: str = ", ") -> str:

@@ -36,6 +36,7 @@ def test_built_ins_keep_the_contract(component):
     ids=lambda attack: attack.name,
 )
 def test_bounded_attacks_raise_the_objective(attack, targeted):
+    targeted = targeted or "untargeted" not in attack.goals
     batch, surrogate = stand_in_batch(targeted), stand_in_surrogate()
     images = attack.function(batch, surrogate, **attack.defaults_under("small"))
     assert (surrogate.margin(images, batch) > surrogate.margin(batch.images, batch) + 0.1).all()

@@ -1,5 +1,5 @@
 """Bounded attacks that follow the surrogate's gradient."""
 
-from . import basic
+from . import basic, apgd, transfer, features  # isort: skip
 
-__all__ = ["basic"]
+__all__ = ["apgd", "basic", "features", "transfer"]

@@ -11,7 +11,7 @@ from .loop import ascend
 @harness.attack("fgsm", paper="Goodfellow et al., Explaining and Harnessing Adversarial Examples, ICLR 2015")
 def fgsm(batch: harness.Batch, surrogate: harness.Surrogate, *, epsilon: float = 16 / 255) -> Tensor:
     """One step of the whole budget along the gradient's sign."""
-    return ascend(batch, surrogate, epsilon=epsilon, steps=1, step_size=epsilon)
+    return ascend(batch, surrogate, epsilon=epsilon, steps=1)
 
 
 @harness.attack(
@@ -32,7 +32,13 @@ def pgd(
     """
     step_size = step_size or 2.5 * epsilon / steps
     return ascend(
-        batch, surrogate, epsilon=epsilon, steps=steps, step_size=step_size, random_start=random_start
+        batch,
+        surrogate,
+        epsilon=epsilon,
+        steps=steps,
+        step_size=step_size,
+        momentum=0,
+        random_start=random_start,
     )
 
 
@@ -47,5 +53,4 @@ def mi_fgsm(
     momentum: NonNegativeFloat = 1.0,
 ) -> Tensor:
     """Iterative FGSM along a running sum of normalised gradients. The step size defaults to epsilon/steps."""
-    step_size = step_size or epsilon / steps
     return ascend(batch, surrogate, epsilon=epsilon, steps=steps, step_size=step_size, momentum=momentum)

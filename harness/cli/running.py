@@ -14,7 +14,9 @@ from .options import option
 
 def run(
     context: typer.Context,
-    attack: Annotated[list[str] | None, option("The attacks. See `harness list attacks`.", "A[,B]")] = None,
+    attack: Annotated[
+        list[str] | None, option("Names, or the groups bounded, diffusion, all.", "A[,B]")
+    ] = None,
     victims: Annotated[list[str] | None, option("Names, groups, or all.", "V[,W]")] = None,
     surrogate: Annotated[
         list[str] | None,

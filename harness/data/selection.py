@@ -109,7 +109,7 @@ def select(
     def sample(item: Item) -> Sample:
         if item.path is None and contents.has_photos:
             raise HarnessError(f"{item.id} is listed in {source}, but has no image file")
-        file = item.path and digest_file(item.path)
+        file = digest_file(item.path) if item.path else None
         identity = digest(item.id, file, view.size, view.crop, VERSIONS["decoding"])
         if item.partner:
             identity = digest(identity, digest_file(item.partner), view.detect_faces)

@@ -17,7 +17,7 @@ Norm = Literal["linf", "l2"]
 Goal = Literal["untargeted", "targeted"]
 Values = Mapping[str, Any]
 
-_RESERVED = {"all", "clean", "none"}
+_RESERVED = {"all", "bounded", "clean", "diffusion", "none"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -202,8 +202,7 @@ class _Planner:
             return method
 
         goal = "targeted" if self.request.targeted else "untargeted"
-        for attack in [registry.find("attack", name, also=imported) for name in names]:
-            assert isinstance(attack, Attack)
+        for attack in self._attacks(names, imported, goal):
             if goal not in attack.goals:
                 raise HarnessError(
                     f"{attack.name} cannot run {goal}. It supports: {', '.join(attack.goals)}."
@@ -215,6 +214,34 @@ class _Planner:
                     add(Method(setting, surrogate, control, chain if self.request.adaptive else NONE), chain)
         order = sorted(under, key=lambda each: (each.surrogate_name or "", each.attack.row["prior"] or ""))
         return {method: under[method] for method in order}
+
+    def _attacks(self, names: list[str], imported: list[str], goal: str) -> Iterator[Attack]:
+        """A group leaves out the attacks that cannot run as asked. One that is named is refused instead."""
+        everyone = [
+            each
+            for each in registry.everything("attack").values()
+            if isinstance(each, Attack) and not each.member
+        ]
+        groups = {
+            "all": everyone,
+            "bounded": [each for each in everyone if "epsilon" in each.parameters],
+            "diffusion": [each for each in everyone if any(p.is_prior for p in each.parameters.values())],
+        }
+        for name in names:
+            if name not in groups:
+                attack = registry.find("attack", name, also=[*imported, *groups])
+                assert isinstance(attack, Attack)
+                yield attack
+            for attack in groups.get(name, ()):
+                if goal in attack.goals and not (attack.from_noise and self.configurator.preset == "small"):
+                    yield attack
+                else:
+                    log.warning(
+                        "Skipped: %s, which cannot run %s on the %s preset's priors.",
+                        attack.name,
+                        goal,
+                        self.configurator.preset,
+                    )
 
     def _settings(self, attack: Attack) -> list[Setting]:
         photos = self.selection.dataset.has_photos
