@@ -2,6 +2,7 @@
 
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 import timm
@@ -9,7 +10,7 @@ import torch
 from conftest import TOYS, known_answers, write_photos
 from harness.defenses import networks
 from harness.defenses.diffpure import diffpure
-from harness.defenses.nrp import _NETWORKS, _near_identity
+from harness.defenses.nrp import _NETWORKS, _distort, _near_identity, _perceiver
 from harness.defenses.randomised import resize_and_pad, smoothing
 from harness.defenses.squeezing import bit_reduction, jpeg
 from PIL import Image
@@ -282,25 +283,25 @@ def dark(batch, surrogate, *, epsilon: float = 0.1):
     assert run("pgd", adaptive=True, **options)[["flagged", "flipped"]].to_numpy().tolist() == [[0, 12]]
 
 
-def test_a_fitted_purifier_removes_noise_and_is_labelled_apart(run, fit, cli, tmp_path):
+def test_a_fitted_purifier_removes_perturbations_and_is_labelled_apart(run, fit, cli, tmp_path):
     for path in (tmp_path / "many").rglob("*.png"):  # the toy photos are noise, which cannot be denoised
         Image.open(path).resize((2, 2)).resize((32, 32)).save(path)
     save_file(timm.create_model("test_resnet").state_dict(), tmp_path / "features.safetensors")
     settings = {
         "features": "test_resnet",
         "feature_weights": "features.safetensors",
-        "steps": 40,
-        "crop": 12,
-        "learning_rate": 2e-3,
+        "steps": 60,
+        "crop": 8,
+        "learning_rate": 1e-3,
+        "pixel_weight": 1000,
     }
     options = fit("nrp-resg", *(f"--set=nrp-resg.{key}={value}" for key, value in settings.items()))
     (file,) = (tmp_path / "harness-results" / "fitted").rglob("*.safetensors")
-    purifier, grey = (
-        networks.loaded(networks.nrp_resg, file, torch.device("cpu")),
-        torch.full((1, 3, 32, 32), 0.48),
-    )
-    noise = 16 / 255 * torch.randn_like(grey).sign()
-    assert (purifier(grey + noise) - purifier(grey)).std() < 0.9 * noise.std()
+    cpu = torch.device("cpu")
+    batch = replace(stand_in_batch(), images=torch.full((3, 3, 32, 32), 0.48))
+    attacked = _distort(batch, _perceiver("test_resnet", tmp_path / "features.safetensors", 1, cpu), 16 / 255)
+    purified = networks.loaded(networks.nrp_resg, file, cpu)(attacked)
+    assert (purified - batch.images).norm() < 0.9 * (attacked - batch.images).norm()
     torch.save(read_state(file), "NRP_resG.pth")
     run(limit=2, **options)
     run(limit=2, set={"nrp-resg.weights": "NRP_resG.pth"}, **options)

@@ -19,7 +19,7 @@ from harness.tasks.classification import Classification
 
 
 def test_the_versions_that_these_answers_belong_to():
-    assert VERSIONS == {"decoding": 1, "rng": 1, "rounding": 1, "tasks": 1, "diffusion": 1}
+    assert VERSIONS == {"decoding": 1, "rng": 1, "rounding": 1, "tasks": 1, "diffusion": 1, "adaptive": 1}
 
 
 def test_keys():

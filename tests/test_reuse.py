@@ -6,13 +6,16 @@ import sqlite3
 import sys
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
 from conftest import TOYS, launch, photo, write_photos
+from harness.attacks.gradient import loop
 
 import harness
 from harness import HarnessError, registry
+from harness.registry import code
 
 DESIGN_PLUGIN = '''
 @harness.attack("my-fgsm")
@@ -167,3 +170,16 @@ def slow(batch):
     unbroken = run("slow", plugin=[source], workspace="unbroken")
     assert resumed[["images", "flipped", "ssim"]].equals(unbroken[["images", "flipped", "ssim"]])
     assert len(rows("examples")) == len(rows("examples", "unbroken")) == 24
+
+
+def test_a_plugin_is_keyed_by_the_built_in_parts_that_it_uses(plugin, monkeypatch):
+    source = plugin(
+        "from harness.attacks.gradient import views\nharness.attack('mine')(lambda batch: batch.images)"
+    )
+    digests = []
+    for change in (b"", b"\nCHANGED = True"):
+        loop_file = Path(loop.__file__)  # `views` imports it in turn
+        monkeypatch.setitem(code.pinned, loop_file, loop_file.read_bytes() + change)
+        registry.load_plugins([source])
+        digests.append(registry.find("attack", "mine").code.digest)
+    assert digests[0] != digests[1]

@@ -200,7 +200,8 @@ def _latest(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def _is_white_box(method: Record, victim: Record) -> bool:
-    """The same checkpoint under another name is still the attacker's own model."""
+    """The same checkpoint under another name is still the attacker's model. An import has only names."""
     return any(
-        each["name"] == victim["name"] or each["weights"] == victim["weights"] for each in method["members"]
+        each["weights"] == victim["weights"] if each["weights"] else each["name"] == victim["name"]
+        for each in method["members"]
     )

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..diffusion.prior import Prior
 from ..pixels import resize
 from .model import Model
+from .strided import faster_form
 
 log = logging.getLogger(__name__)
 
@@ -52,10 +52,10 @@ def tune_for_gradients(model: Model, dtype: torch.dtype, name: str) -> Model:
     with torch.no_grad():
         expected = model(images)
     if dtype == torch.bfloat16:
-        if tuned := _attempt(model, (_unstride_stem, _bfloat16), images, expected):
+        if tuned := _attempt(model, (_unstride, _bfloat16), images, expected):
             return tuned
         log.warning("%s does not keep its outputs in bfloat16, so it runs in float32.", name)
-    return _attempt(model, (_unstride_stem,), images, expected) or model
+    return _attempt(model, (_unstride,), images, expected) or model
 
 
 def tune_prior(prior: Prior, device: torch.device, dtype: torch.dtype) -> Prior:
@@ -121,40 +121,8 @@ def _bfloat16(model: Model, images: Tensor) -> None:
     model.dtype = torch.bfloat16
 
 
-def _unstride_stem(model: Model, images: Tensor) -> None:
-    stems = [layer for layer in model.modules() if type(layer) is nn.Conv2d and _Stem.fits(layer)]
-    _replace(model, {stem: _Stem(stem) for stem in stems})
-
-
-class _Stem(nn.Module):
-    """A stride-2 convolution of RGB as a stride-1 convolution of 2×2 pixel blocks.
-
-    The result is the same, but the gradient to 12 channels fills vector registers that 3 leave idle.
-    """
-
-    def __init__(self, stem: nn.Conv2d) -> None:
-        super().__init__()
-        self.stem = stem
-        self.padding = stem.kernel_size[0] // 2
-        blocks = F.pixel_unshuffle(F.pad(stem.weight, (0, 1, 0, 1)), 2)
-        self.weight = nn.Parameter(blocks.contiguous(memory_format=torch.channels_last))
-
-    @staticmethod
-    def fits(layer: nn.Conv2d) -> bool:
-        half = layer.kernel_size[0] // 2
-        return (
-            layer.weight.is_cpu
-            and layer.weight.shape[1:] == (3, 2 * half + 1, 2 * half + 1)
-            and (layer.in_channels, layer.stride, layer.dilation) == (3, (2, 2), (1, 1))
-            and (layer.padding, layer.padding_mode) == ((half, half), "zeros")
-        )
-
-    def forward(self, images: Tensor) -> Tensor:
-        height, width = images.shape[-2:]
-        padded = F.pad(
-            images, (self.padding, self.padding + width % 2, self.padding, self.padding + height % 2)
-        )
-        return F.conv2d(F.pixel_unshuffle(padded, 2), self.weight, self.stem.bias)
+def _unstride(model: Model, images: Tensor) -> None:
+    _replace(model, {layer: faster for layer in model.modules() if (faster := faster_form(layer))})
 
 
 def _replace(model: nn.Module, replacements: dict[nn.Module, nn.Module]) -> None:

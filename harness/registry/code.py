@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ class Code:
             return cls(None, None)
         path = Path(file).resolve()
         files = local_files(path, module.__package__ or "", _read)
+        for borrowed in [each for file, source in files.items() for each in _built_ins(source, file)]:
+            files |= local_files(borrowed, "harness", _read)
         return cls(path, digest(sorted(_without_prose(source) for source in files.values())))
 
     def __str__(self) -> str:
@@ -55,6 +58,19 @@ def local_files(path: Path, package: str, read: Callable[[Path], bytes]) -> dict
             elif root and parts[0] not in ("harness", *sys.stdlib_module_names):
                 waiting += _resolve(root, parts, name) if parts[0] == top or not installed else []
     return files
+
+
+def _built_ins(source: bytes, file: Path) -> Iterator[Path]:
+    """The built-in components' files that a plugin builds on. Only the core carries version numbers."""
+    for level, parts, name in _imports(source, str(file)):
+        if (
+            not level
+            and len(parts) > 2
+            and parts[0] == "harness"
+            and parts[1] in ("attacks", "victims", "defenses")
+        ):
+            (folder,) = import_module(".".join(parts[:2])).__path__
+            yield from _resolve(Path(folder), parts[2:], name)
 
 
 def _read(path: Path) -> bytes:

@@ -65,7 +65,7 @@ class Records:
         norm = method.spec.norm if "epsilon" in method.attack.values else None
         versions = [VERSIONS[part] for part in ("rng", "rounding", "tasks")]
         defense = self.defense(method.against) if method.against.parts else None
-        adapted = [defense["key"], self._request.eot] if defense else []
+        adapted = [defense["key"], self._request.eot, VERSIONS["adaptive"]] if defense else []
         return {
             **_NO_ATTACK,
             **method.attack.row,

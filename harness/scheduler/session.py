@@ -23,7 +23,8 @@ from .defenses import Chain
 from .executor import InProcess
 from .loader import Loader
 from .measuring import Measuring
-from .plan import Imported, Plan, make_plan
+from .plan import Imported, Plan
+from .planner import make_plan
 from .preview import preview
 from .records import Records
 from .request import Request, read_requests
