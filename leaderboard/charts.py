@@ -101,7 +101,7 @@ def _curves(points: pd.DataFrame, x: alt.X, title: str) -> alt.LayerChart:
         "note",
     ]
     layers = (
-        base.mark_line().encode(y=y),
+        base.mark_line().encode(y=y).transform_filter(alt.datum.note != "control"),
         base.mark_rule(opacity=0.5).encode(y="ci_low:Q", y2="ci_high:Q"),
         base.mark_circle(size=110, opacity=1).encode(y=y, tooltip=tooltip),
     )

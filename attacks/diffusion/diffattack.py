@@ -23,7 +23,7 @@ from harness.diffusion.sampling import ddim_with_null, invert, tune_null_text
         "to tune. It takes fewer, larger steps.",
     ],
     presets={
-        "small": {"prior": "ddpm-cifar10-32", "start": 3, "iterations": 8, "learning_rate": 0.03},
+        "small": {"prior": "ddpm-cifar10-32", "start": 3, "iterations": 10, "learning_rate": 0.06},
         "paper": {"prior": "stable-diffusion-2-base"},
     },
     needs=["unconditional"],

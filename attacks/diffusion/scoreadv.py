@@ -3,7 +3,7 @@
 from math import sqrt
 from typing import Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 
 import harness
@@ -16,11 +16,12 @@ _SMALL = {
     "steps": 250,
     "start": 12,
     "guided_steps": 12,
-    "cycles": 5,
-    "guidance_scale": 1.15,
-    "scale_increase": 0.75,
+    "cycles": 6,
+    "guidance_scale": 0.6,
+    "scale_increase": 0.6,
     "noise_scale": 0.2,
     "channels": 16,
+    "mask_power": 4,
     "guidance": "unit-rms",
     "gradient_at": "estimate",
 }
@@ -39,6 +40,8 @@ _SMALL = {
         "The small preset is a variant: an unconditional 32-pixel DDPM edits the coarse band, from the "
         "noised reference. Gradients are taken at x̂₀ and scaled to unit RMS, since σ²·∇ moves nothing there, "
         "and Score-CAM uses only the most active channels.",
+        "The small preset also sharpens the mask by `mask_power`. Blending at every step erases the guidance "
+        "wherever the mask is even faint.",
     ],
     presets={"small": _SMALL, "paper": {"prior": "adm-256-conditional"}},
     control={"guided_steps": 0, "guidance_scale": 0, "noise_scale": 0, "cycles": 1},
@@ -59,6 +62,7 @@ def scoreadv(
     class_scale: NonNegativeFloat = 1.0,
     saliency: Method = "score-cam",
     channels: PositiveInt | None = None,
+    mask_power: PositiveFloat = 1.0,
     guidance: Scaling = "variance",
     gradient_at: Literal["sample", "estimate"] = "sample",
 ) -> Tensor:
@@ -72,7 +76,11 @@ def scoreadv(
     path = prior.steps(steps, start if reference else None)
     first, size = path[0], None if reference else prior.native_size
     originals, _ = prior.encode(batch.images, size)
-    masks = resize(surrogate.saliency(batch, saliency, channels), originals.shape[-2:]) if reference else None
+    masks = (
+        resize(surrogate.saliency(batch, saliency, channels) ** mask_power, originals.shape[-2:])
+        if reference
+        else None
+    )
     noise = batch.rng.normal_like(originals)
     starts = noise if len(path) == steps else first.add_noise(originals, noise)
 

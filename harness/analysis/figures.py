@@ -77,9 +77,10 @@ def trade_off(comparison: Comparison, metric: str) -> Figure:
     handles = {}
     for panel, (surrogate, own) in zip(axes, panels, strict=True):
         for name, curve in own.sort_values(metric).groupby("name"):
+            style = "o" if (curve["note"] == "control").any() else "o-"  # controls of different attacks
             spread = np.abs(curve[["ci_low", "ci_high"]].to_numpy().T - curve["rate"].to_numpy())
             handles[str(name)] = panel.errorbar(
-                curve[metric], curve["rate"], spread, fmt="o-", color=colours[name], capsize=2
+                curve[metric], curve["rate"], spread, fmt=style, color=colours[name], capsize=2
             )
         panel.set(
             title=printable(f"{surrogate}, {own['access'].iloc[0]}"),
