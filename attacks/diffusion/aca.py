@@ -29,8 +29,8 @@ _IMAGENET_STD = (0.229, 0.224, 0.225)
         "small": {
             "prior": "ddpm-cifar10-32",
             "start": 3,
-            "radius": 0.35,
-            "step_size": 0.09,
+            "radius": 0.2,
+            "step_size": 0.05,
             "distance_weight": 0.003,
         },
         "paper": {"prior": "stable-diffusion-1.4", "resolution": 512},
