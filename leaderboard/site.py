@@ -21,19 +21,29 @@ _SECONDS_BETWEEN_LOOKS = 5
 
 def show() -> None:
     st.set_page_config("Adversarial harness", layout="wide")
-    pages = [
-        st.Page(_compared(rankings.attacks), title="Attacks", url_path="attacks", default=True),
-        st.Page(_compared(rankings.victims), title="Victims and defenses", url_path="victims"),
-        st.Page(_compared(charts.transfer), title="Transfer", url_path="transfer"),
-        st.Page(_compared(charts.trade_offs), title="Trade-offs", url_path="trade-offs"),
-        st.Page(_compared(gallery.show), title="Gallery", url_path="gallery"),
-        st.Page(_compared(rankings.duel), title="Head to head", url_path="head-to-head"),
+
+    def comparing(draw: Callable[[Comparison], None]) -> Callable[[], None]:
+        return lambda: draw(comparison)
+
+    filtered = [
+        st.Page(comparing(rankings.attacks), title="Attacks", url_path="attacks", default=True),
+        st.Page(comparing(rankings.victims), title="Victims and defenses", url_path="victims"),
+        st.Page(comparing(charts.transfer), title="Transfer", url_path="transfer"),
+        st.Page(comparing(charts.trade_offs), title="Trade-offs", url_path="trade-offs"),
+        st.Page(comparing(gallery.show), title="Gallery", url_path="gallery"),
+        st.Page(comparing(rankings.duel), title="Head to head", url_path="head-to-head"),
+    ]
+    others = [
         st.Page(runs.show, title="Runs", url_path="runs"),
         st.Page(papers.show, title="Reported in the papers", url_path="papers"),
     ]
-    version = _version()
+    page, version = st.navigation([*filtered, *others]), _version()
     try:
-        st.navigation(pages).run()
+        if page in filtered:
+            # Only widgets drawn outside a page stay in the URL from one page to the next.
+            with st.sidebar:
+                comparison = _filters(_results(str(workspace_path(None)), version))
+        page.run()
     except NoResults:
         _welcome()
     except HarnessError as error:
@@ -61,19 +71,9 @@ def _results(path: str, version: tuple[int, int]) -> Results:
     return Results.load(Workspace(path))
 
 
-def _compared(page: Callable[[Comparison], None]) -> Callable[[], None]:
-    def run() -> None:
-        results = _results(str(workspace_path(None)), _version())
-        if results.cells.empty:
-            raise NoResults
-        with st.sidebar:
-            comparison = _filters(results)
-        page(comparison)
-
-    return run
-
-
 def _filters(results: Results) -> Comparison:
+    if results.cells.empty:
+        raise NoResults
     available: dict[str, Comparison] = {}
     for each in comparisons(results):
         # One name can stand for two sets of images, once a folder's files have changed.
