@@ -93,6 +93,7 @@ def marked(batch, surrogate, *, note: str = ""):
 def isolated(tmp_path, monkeypatch, request):
     """Each test has a folder and a registry of its own, and no network unless it is marked `weights`."""
     monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
     monkeypatch.delenv("HARNESS_WORKSPACE", raising=False)
     monkeypatch.setattr("pooch.os_cache", lambda name: tmp_path.parent / f"{tmp_path.name}-cache")
     registry.load_plugins()
