@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 import harness
 from harness.models.hardware import Hardware
-from harness.pixels import gradient
+from harness.pixels import gradient, linf_ball
 from harness.progress import progress
 
 from . import networks
@@ -137,7 +137,7 @@ def _distort(
     batch: harness.Batch, perceive: Callable[[Tensor], Tensor], epsilon: float, steps: int = 5
 ) -> Tensor:
     """The paper's self-supervised perturbation: as far as possible from the image's own features."""
-    low, high = (batch.images - epsilon).clamp(min=0), (batch.images + epsilon).clamp(max=1)
+    low, high = linf_ball(batch.images, epsilon)
     original = perceive(batch.images)
     x = batch.images + batch.rng.uniform_like(batch.images, -epsilon, epsilon) / 2
     for _ in range(steps):

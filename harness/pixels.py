@@ -32,6 +32,11 @@ def straight_through(function: Callable[[Tensor], Tensor], images: Tensor) -> Te
     return value + (identity - identity.detach())
 
 
+def linf_ball(images: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+    """The lowest and highest value of each pixel within the budget and within [0, 1]."""
+    return (images - epsilon).clamp(min=0), (images + epsilon).clamp(max=1)
+
+
 def unit_rms(values: Tensor) -> Tensor:
     """Each image's values at a root mean square of one. Zeros stay zeros."""
     return _divide(values, values.square().mean((1, 2, 3), keepdim=True).sqrt())

@@ -4,7 +4,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 import harness
-from harness.pixels import gradient
+from harness.pixels import gradient, linf_ball
 from harness.registry import Details
 
 _DETAILS: Details = {
@@ -38,7 +38,7 @@ def diff_pgd(
     By default the gradient skips the purifier, as in the authors' script. `through_prior` is their
     version 1, which differentiates through it from a random start.
     """
-    low, high = (batch.images - epsilon).clamp(min=0), (batch.images + epsilon).clamp(max=1)
+    low, high = linf_ball(batch.images, epsilon)
     rng = batch.rng.fork("steps")
 
     def purified(x: Tensor) -> Tensor:

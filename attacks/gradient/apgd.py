@@ -7,6 +7,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 import harness
+from harness.pixels import linf_ball
 
 
 @harness.attack(
@@ -21,7 +22,7 @@ def apgd(
     batch: harness.Batch, surrogate: harness.Surrogate, *, epsilon: float = 16 / 255, steps: PositiveInt = 100
 ) -> Tensor:
     """Start with large steps. When an image's progress stalls, halve them and go back to its best point."""
-    low, high = (batch.images - epsilon).clamp(min=0), (batch.images + epsilon).clamp(max=1)
+    low, high = linf_ball(batch.images, epsilon)
 
     def evaluate(x: Tensor) -> tuple[Tensor, Tensor]:
         loss = surrogate.loss(x := x.detach().requires_grad_(), batch)

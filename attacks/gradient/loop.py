@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import harness
-from harness.pixels import gradient, unit_mean_abs
+from harness.pixels import gradient, linf_ball, unit_mean_abs
 
 View = Callable[[Tensor, harness.Rng], Tensor]
 """A version of the images to differentiate through. Each image's draw is its own."""
@@ -41,7 +41,7 @@ def ascend(
         # One view at a time, so that memory does not grow with their number.
         return sum((through(view, point) for view in views[1:]), through(views[0], point)) / len(views)
 
-    low, high = (batch.images - epsilon).clamp(min=0), (batch.images + epsilon).clamp(max=1)
+    low, high = linf_ball(batch.images, epsilon)
     x = batch.images
     if random_start:
         x = (x + batch.rng.uniform_like(x, -epsilon, epsilon)).clamp(low, high)

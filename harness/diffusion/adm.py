@@ -8,11 +8,10 @@ import torch
 from diffusers.models.unets.unet_2d import UNet2DModel
 from torch import Tensor, nn
 
-from .adm_classifier import HEAD_WIDTH, NoisyClassifier
+from .adm_classifier import HEAD_WIDTH, MULTIPLIERS, NoisyClassifier
 from .prior import PixelPrior
 from .step import Step, linear_schedule
 
-_MULTIPLIERS = (1, 1, 2, 2, 4, 4)
 _PARTS = {
     "time_embed.0": "time_embedding.linear_1",
     "time_embed.2": "time_embedding.linear_2",
@@ -81,7 +80,7 @@ def load_unet(file: Path) -> nn.Module:
         unet: nn.Module = UNet2DModel(
             sample_size=256,
             out_channels=6,
-            block_out_channels=tuple(width * multiplier for multiplier in _MULTIPLIERS),
+            block_out_channels=tuple(width * multiplier for multiplier in MULTIPLIERS),
             down_block_types=("ResnetDownsampleBlock2D",) * 3 + ("AttnDownBlock2D",) * 3,
             up_block_types=("AttnUpBlock2D",) * 3 + ("ResnetUpsampleBlock2D",) * 3,
             downsample_type="resnet",

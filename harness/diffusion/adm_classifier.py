@@ -7,7 +7,7 @@ from torch.nn import functional as F
 
 HEAD_WIDTH = 64
 _GROUPS = 32
-_MULTIPLIERS = (1, 1, 2, 2, 4, 4)
+MULTIPLIERS = (1, 1, 2, 2, 4, 4)
 
 
 class NoisyClassifier(nn.Module):
@@ -19,12 +19,12 @@ class NoisyClassifier(nn.Module):
         self.time_embed = nn.Sequential(nn.Linear(width, time), nn.SiLU(), nn.Linear(time, time))
         blocks: list[list[nn.Module]] = [[nn.Conv2d(3, width, 3, padding=1)]]
         channels = width
-        for level, multiplier in enumerate(_MULTIPLIERS):
+        for level, multiplier in enumerate(MULTIPLIERS):
             for _ in range(2):
                 attention = [_Attention(width * multiplier)] if level >= 3 else []
                 blocks.append([_Residual(channels, width * multiplier, time), *attention])
                 channels = width * multiplier
-            if level < len(_MULTIPLIERS) - 1:
+            if level < len(MULTIPLIERS) - 1:
                 blocks.append([_Residual(channels, channels, time, halve=True)])
         self.input_blocks = nn.ModuleList(nn.ModuleList(block) for block in blocks)
         self.middle_block = nn.ModuleList(

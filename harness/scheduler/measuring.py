@@ -24,7 +24,7 @@ class Measuring:
         self.ledger = bench.ledger
         self._clean = bench.clean
         self._features: dict[tuple[type[nn.Module], int], dict[int, Tensor]] = {}
-        self._missing: dict[str, str] = {}
+        self._missing: set[str] = set()
 
     def measure(self, metrics: Sequence[str], trial: Trial) -> None:
         """Store each metric's values, or the reason why there are none."""
@@ -43,7 +43,7 @@ class Measuring:
                     continue
                 except Unusable as error:
                     log.warning("%s is missing, since its weights cannot be had. %s", metric, error)
-                    self._missing[metric] = str(error)
+                    self._missing.add(metric)
             notes[metric] = {"note": "missing: its weights cannot be had"}
         self.ledger.amend(schema.trials, {trial.id: {"set_metrics": notes}})
         self._features = {key: value for key, value in self._features.items() if key[1] == self._clean}
