@@ -1,16 +1,10 @@
 """The purifying networks. The layer names are those of their published checkpoints."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from functools import lru_cache
-from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-
-import harness
-from harness.defending.fitted import read_state
 
 _WIDTH, _GROWTH, _DEPTH = 64, 32, 23
 
@@ -58,23 +52,6 @@ class Edsr(nn.Module):
         features = self.head(self.sub_mean(x))
         enlarged: Tensor = self.add_mean(self.tail(features + self.body(features)))
         return enlarged
-
-
-def loaded(build: Callable[[], nn.Module], file: Path, device: torch.device) -> nn.Module:
-    """The network with the file's weights. A defense is called for every batch, so it is kept."""
-    return _loaded(build, file, file.stat().st_mtime_ns, device)
-
-
-@lru_cache(maxsize=4)
-def _loaded(build: Callable[[], nn.Module], file: Path, version: int, device: torch.device) -> nn.Module:
-    network = build()
-    try:
-        network.load_state_dict(read_state(file))
-    except Exception as error:
-        raise harness.HarnessError(
-            f"{file} does not hold weights for {build.__name__}. {str(error)[:200]}"
-        ) from error
-    return network.eval().requires_grad_(False).to(device).to(memory_format=torch.channels_last)
 
 
 class _Residual(nn.Module):

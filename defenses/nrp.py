@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import harness
+from harness.models.auxiliary import loaded
 from harness.models.hardware import Hardware
 from harness.pixels import gradient, linf_ball
 from harness.progress import progress
@@ -36,7 +37,7 @@ def purify(
     """Pass the image through a purifying network. `dynamic` first adds a little random noise."""
     if dynamic:
         images = (images + (0.05 * rng.normal_like(images)).clamp(-16 / 255, 16 / 255)).clamp(0, 1)
-    purifier = networks.loaded(_NETWORKS[network], weights, images.device)
+    purifier = loaded(_NETWORKS[network], weights, images.device)
     return torch.cat([purifier(image) for image in images.split(1)]).clamp(0, 1)
 
 

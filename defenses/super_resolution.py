@@ -8,6 +8,7 @@ from pydantic import PositiveFloat
 from torch import Tensor
 
 import harness
+from harness.models.auxiliary import loaded
 from harness.pixels import straight_through
 
 from . import networks
@@ -40,6 +41,6 @@ def super_resolution(
         )
         return torch.stack([torch.from_numpy(array) for array in arrays]).to(images)
 
-    edsr = networks.loaded(networks.Edsr, weights, images.device)
+    edsr = loaded(networks.Edsr, weights, images.device)
     enlarged: Tensor = edsr(255 * straight_through(denoise, images)) / 255
     return enlarged.clamp(0, 1)

@@ -2,10 +2,11 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .models.weights import Weights, locate
 from .pixels import resize
@@ -13,18 +14,33 @@ from .pixels import resize
 DINO = "facebook/dinov2-small"
 
 
-def distortion(image: Tensor, clean: Tensor) -> dict[str, float]:
-    """The metrics that need no weights, for one 3×H×W pair. The PSNR of equal images is infinite."""
-    from torchmetrics.functional.image import peak_signal_noise_ratio, structural_similarity_index_measure
-
-    pair = image[None], clean[None]
-    ssim: Any = structural_similarity_index_measure(*pair, data_range=1.0)
-    return {
-        "psnr": peak_signal_noise_ratio(*pair, data_range=1.0).item(),
-        "ssim": ssim.item(),
-        "l2": (image - clean).norm().item(),
-        "linf": round(255 * (image - clean).abs().max().item()) / 255,
+def distortion(images: Tensor, clean: Tensor) -> list[dict[str, float]]:
+    """Each pair's metrics that need no weights. The PSNR of equal images is infinite."""
+    change = (images - clean).flatten(1)
+    columns = {
+        "psnr": -10 * change.square().mean(1).log10(),
+        "ssim": _ssim(images, clean),
+        "l2": change.norm(dim=1),
+        "linf": (255 * change.abs().amax(1)).round().double() / 255,
     }
+    return [
+        dict(zip(columns, row, strict=True))
+        for row in zip(*map(Tensor.tolist, columns.values()), strict=True)
+    ]
+
+
+def _ssim(x: Tensor, y: Tensor) -> Tensor:
+    """The same values as torchmetrics, which takes two seconds to import and does not separate its window."""
+    window = (-(torch.arange(-5, 6, device=x.device) ** 2) / (2 * 1.5**2)).softmax(0)
+    maps = torch.cat([x, y, x * x + y * y, x * y], dim=1).contiguous(memory_format=torch.channels_last)
+    kernel = window.expand(maps.shape[1], 1, 1, -1)
+    rows = F.conv2d(F.pad(maps, (5, 5, 5, 5), "reflect"), kernel, groups=len(kernel))
+    mean_x, mean_y, squares, products = (
+        F.conv2d(rows, kernel.mT, groups=len(kernel)).contiguous().chunk(4, dim=1)
+    )
+    both, each = mean_x * mean_y, mean_x**2 + mean_y**2
+    luminance = (2 * both + 0.01**2) / (each + 0.01**2)
+    return (luminance * (2 * (products - both) + 0.03**2) / (squares - each + 0.03**2)).mean((1, 2, 3))
 
 
 class Lpips(nn.Module):

@@ -247,6 +247,44 @@ def tiny_dit(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="session")
+def colour_settings(tmp_path_factory):
+    """For each colour attack that needs weights, random ones in the published formats, and few steps."""
+    from harness.attacks.colour.colouriser import Colouriser
+    from transformers import (
+        SegformerImageProcessor,
+        SwinConfig,
+        UperNetConfig,
+        UperNetForSemanticSegmentation,
+    )
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("colour")
+    stages = {"depths": [1, 1], "num_heads": [1, 1], "out_features": ["stage1", "stage2"]}
+    config = UperNetConfig(
+        backbone_config=SwinConfig(embed_dim=8, window_size=4, **stages),
+        hidden_size=8,
+        use_auxiliary_head=False,
+        num_labels=150,
+    )
+    UperNetForSemanticSegmentation(config).save_pretrained(folder / "segmenter")
+    SegformerImageProcessor(size={"height": 32, "width": 32}).save_pretrained(folder / "segmenter")
+    colouriser = Colouriser()
+    for layer in colouriser.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight, a=0.5)
+    torch.save(colouriser.state_dict(), folder / "pytorch.pth")
+    np.save(
+        folder / "library.npy",
+        np.random.default_rng(0).dirichlet([0.1] * 64, (150, 20)).reshape(150, 20, 4, 4, 4),
+    )
+    return {
+        "cadv": {"weights": folder / "pytorch.pth", "steps": 2},
+        "colorfool": {"segmenter": folder / "segmenter", "trials": 20},
+        "ncf": {"segmenter": folder / "segmenter", "library": folder / "library.npy", "candidates": 5},
+    }
+
+
 KNOWN = SHARED / "known-answers"
 known_answers = pytest.mark.skipif(not KNOWN.exists(), reason="the reference outputs are not here")
 

@@ -7,6 +7,7 @@ from harness.defenses import networks
 
 from harness import registry
 from harness.contract import check_contract
+from harness.scheduler.request import parse_sweeps
 from harness.stand_ins import stand_in_batch, stand_in_surrogate
 
 registry.load_plugins()
@@ -16,11 +17,15 @@ BUILT_INS = [
 
 
 @pytest.mark.parametrize("component", BUILT_INS, ids=lambda component: component.name)
-def test_built_ins_keep_the_contract(component):
+def test_built_ins_keep_the_contract(component, request):
+    settings = {}
+    if component.name in ("cadv", "colorfool", "ncf"):
+        settings = request.getfixturevalue("colour_settings")[component.name]
     build = {"nrp": networks.nrp, "nrp-resg": networks.nrp_resg, "sr": networks.Edsr}.get(component.name)
     if build:
         torch.save(build().state_dict(), "weights.pth")
-    findings = check_contract(component, {f"{component.name}.weights": ["weights.pth"]} if build else {})
+        settings = {"weights": "weights.pth"}
+    findings = check_contract(component, parse_sweeps({component.name: settings}))
     assert len(findings) >= 4
     assert [finding for finding in findings if finding.problem] == []
 

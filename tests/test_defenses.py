@@ -21,6 +21,7 @@ import harness
 from harness import HarnessError
 from harness.defending.adaptive import AdaptiveSurrogate
 from harness.defending.fitted import read_state
+from harness.models.auxiliary import loaded
 from harness.pixels import gradient
 from harness.stand_ins import StandInPrior, stand_in_batch, stand_in_surrogate
 from harness.tasks.classification import Classification
@@ -39,7 +40,7 @@ def query(statement):
 )
 def test_the_networks_reproduce_the_reference(checkpoint, name, build):
     file, inputs, check = checkpoint(name)
-    check(networks.loaded(build, file, torch.device("cpu"))(*inputs))
+    check(loaded(build, file, torch.device("cpu"))(*inputs))
 
 
 def test_missing_weights_are_an_early_error_that_says_where_to_get_them(run, tmp_path):
@@ -300,7 +301,7 @@ def test_a_fitted_purifier_removes_perturbations_and_is_labelled_apart(run, fit,
     cpu = torch.device("cpu")
     batch = replace(stand_in_batch(), images=torch.full((3, 3, 32, 32), 0.48))
     attacked = _distort(batch, _perceiver("test_resnet", tmp_path / "features.safetensors", 1, cpu), 16 / 255)
-    purified = networks.loaded(networks.nrp_resg, file, cpu)(attacked)
+    purified = loaded(networks.nrp_resg, file, cpu)(attacked)
     assert (purified - batch.images).norm() < 0.9 * (attacked - batch.images).norm()
     torch.save(read_state(file), "NRP_resG.pth")
     run(limit=2, **options)

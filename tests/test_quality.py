@@ -10,13 +10,23 @@ import harness
 from harness import quality
 from harness.analysis import gallery
 from harness.analysis.report import Scope
+from harness.pixels import resize
 
 
 def test_distortion_of_a_uniform_shift():
     clean = torch.full((3, 32, 32), 0.4)
     ssim = (2 * 0.4 * 0.6 + 1e-4) / (0.4**2 + 0.6**2 + 1e-4)
     expected = {"psnr": -20 * np.log10(0.2), "ssim": ssim, "l2": 0.2 * 3072**0.5, "linf": 0.2}
-    assert quality.distortion(clean + 0.2, clean) == pytest.approx(expected, rel=1e-3)
+    assert quality.distortion(clean[None] + 0.2, clean[None]) == [pytest.approx(expected, rel=1e-3)]
+
+
+def test_ssim_is_torchmetrics_own():
+    from torchmetrics.functional.image import structural_similarity_index_measure
+
+    clean = resize(torch.rand(3, 3, 6, 6), (40, 29))
+    images = (clean + torch.tensor([0, 0.02, 0.3]).view(3, 1, 1, 1) * torch.randn_like(clean)).clamp(0, 1)
+    expected = structural_similarity_index_measure(images, clean, data_range=1.0, reduction="none").tolist()
+    assert [each["ssim"] for each in quality.distortion(images, clean)] == pytest.approx(expected, abs=2e-5)
 
 
 def test_set_distances_follow_their_formulas():

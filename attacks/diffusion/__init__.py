@@ -1,6 +1,7 @@
 """Attacks that sample from a diffusion prior."""
 
-from . import aca, advad, advdiff, advdiffuser, diff_pgd, diffattack, natadiff, resample, scoreadv, trail
+from . import trail, trail_lora, scoreadv, resample  # isort: skip
+from . import aca, advad, advdiff, advdiffuser, diff_pgd, diffattack, natadiff
 
 __all__ = [
     "aca",
@@ -13,4 +14,5 @@ __all__ = [
     "resample",
     "scoreadv",
     "trail",
+    "trail_lora",
 ]

@@ -8,8 +8,9 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
 import harness
+from harness.attempts import Attempts
 from harness.diffusion.prior import Decoder
-from harness.diffusion.sampling import Attempts, invert
+from harness.diffusion.sampling import invert
 from harness.diffusion.step import Step
 from harness.pixels import gradient
 

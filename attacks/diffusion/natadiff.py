@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import harness
+from harness.attempts import Attempts
 from harness.diffusion.prior import TextPrior
-from harness.diffusion.sampling import Attempts
 from harness.diffusion.step import Step
 
 _GUIDED_BELOW = 700

@@ -7,7 +7,8 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 import harness
-from harness.diffusion.sampling import Attempts, Scaling, push
+from harness.attempts import Attempts
+from harness.diffusion.sampling import Scaling, push
 from harness.models.saliency import Method
 from harness.pixels import gradient, resize
 

@@ -1,6 +1,6 @@
 """TRAIL: test-time adaptation of a diffusion model, then guided sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from math import sqrt
 from typing import Literal
@@ -55,33 +55,57 @@ def trail(
 
     In the paper's notation `steps` is T, `start` is t*, `adaptation_steps` is N and `distance_weight` is β.
     """
-    clean, decode = prior.encode(batch.images, resolution)
     path = prior.steps(steps, start)
     adversarial = surrogate.margin if objective == "log-odds" else surrogate.loss
-
-    def loss(z: Tensor, epsilon: Tensor, step: Step) -> Tensor:
-        """Eq. 7, at the clean estimate of Eq. 12."""
-        image = decode(step.estimate_clean(z, epsilon))
-        distance = (image - batch.images).square().mean((1, 2, 3))
-        return (distance_weight * distance - adversarial(image, batch)).sum()
-
-    def sample(route: Sequence[Step], rng: harness.Rng) -> Tensor:
-        """Noise to t*, and take these guided steps (Eq. 13). No graph outlives a step."""
-        z = path[0].add_noise(clean, rng.normal_like(clean))
-        for step in route:
-            epsilon = prior.predict(z.requires_grad_(), step)
-            z_next = step.ddpm(z.detach(), epsilon.detach(), rng.normal_like(z))
-            if guidance_scale:
-                (gradient,) = torch.autograd.grad(loss(z, epsilon, step), z)
-                z_next -= guidance_scale * push(gradient, step.variance, sqrt(step.beta), guidance)
-            z = z_next
-        return z
+    sampler = Sampler(batch, adversarial, prior, path, distance_weight, guidance_scale, guidance, resolution)
 
     # A stream of its own leaves the last sampling exactly the noise that the control gets.
     rng = batch.rng.fork("adaptation")
     with prior.adapt(partial(torch.optim.Adam, lr=learning_rate, fused=True)) as descend:
         for _ in range(adaptation_steps):
             stop = int(rng.integers(high=start))
-            z = sample(path[:stop], rng)
-            descend(loss(z, prior.predict(z, path[stop]), path[stop]))  # one-step backpropagation, §3.4
-        return decode(sample(path, batch.rng))
+            z, step = sampler.sample(path[:stop], rng), path[stop]
+            descend(sampler.loss(z, prior.predict(z, step), step))  # one-step backpropagation, §3.4
+        return sampler.decode(sampler.sample(path, batch.rng))
+
+
+class Sampler:
+    """TRAIL's loss, and the sampling that it guides."""
+
+    def __init__(
+        self,
+        batch: harness.Batch,
+        adversarial: Callable[[Tensor, harness.Batch], Tensor],
+        prior: harness.Prior,
+        path: Sequence[Step],
+        distance_weight: float,
+        guidance_scale: float,
+        guidance: Scaling,
+        resolution: int | None,
+    ) -> None:
+        self.batch, self.adversarial, self.prior, self.path = batch, adversarial, prior, path
+        self.distance_weight, self.guidance_scale, self.guidance = distance_weight, guidance_scale, guidance
+        self.clean, self.decode = prior.encode(batch.images, resolution)
+
+    def loss(self, z: Tensor, epsilon: Tensor, step: Step) -> Tensor:
+        """Eq. 7, at the clean estimate of Eq. 12."""
+        image = self.decode(step.estimate_clean(z, epsilon))
+        distance = (image - self.batch.images).square().mean((1, 2, 3))
+        return (self.distance_weight * distance - self.adversarial(image, self.batch)).sum()
+
+    def sample(
+        self,
+        route: Sequence[Step],
+        rng: harness.Rng,
+        differentiate: Callable[[Tensor, Tensor], Sequence[Tensor]] | None = None,
+    ) -> Tensor:
+        """Noise to t*, and take these guided steps (Eq. 13). No graph outlives a step."""
+        z = self.path[0].add_noise(self.clean, rng.normal_like(self.clean))
+        for step in route:
+            epsilon = self.prior.predict(z.requires_grad_(), step)
+            z_next = step.ddpm(z.detach(), epsilon.detach(), rng.normal_like(z))
+            if self.guidance_scale or differentiate:
+                (gradient,) = (differentiate or torch.autograd.grad)(self.loss(z, epsilon, step), z)
+                z_next -= self.guidance_scale * push(gradient, step.variance, sqrt(step.beta), self.guidance)
+            z = z_next
+        return z

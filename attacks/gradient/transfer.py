@@ -1,6 +1,6 @@
 """Attacks that transfer better than MI-FGSM, each by a part that it adds to the same loop."""
 
-from functools import cache, partial
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -8,10 +8,9 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor
 
 import harness
-from harness.data.images import from_png
-from harness.data.selection import View, select
-from harness.pixels import from_bytes, gradient, resize
+from harness.pixels import gradient, resize
 
+from ..photos import sample_photos
 from . import estimators, views
 from .loop import Slope, ascend
 
@@ -110,7 +109,7 @@ def admix(
     strength: NonNegativeFloat = 0.2,
 ) -> Tensor:
     """Average the gradient over dimmed copies of the image with a little of another mixed in."""
-    pool, labels = (each.to(batch.images.device) for each in _partner_pool())
+    pool, labels = (each.to(batch.images.device) for each in sample_photos())
 
     def estimate(slope: Slope, x: Tensor, velocity: Tensor) -> Tensor:
         others = (batch.rng.uniform(len(pool)) + (labels == batch.labels[:, None])).argsort(1)[:, :partners]
@@ -121,13 +120,6 @@ def admix(
     return ascend(
         batch, surrogate, epsilon=epsilon, steps=steps, views=views.scales(scales), estimator=estimate
     )
-
-
-@cache
-def _partner_pool() -> tuple[Tensor, Tensor]:
-    samples = select("sample", view := View()).samples
-    images = from_bytes([from_png(view.png(sample.path) or b"") for sample in samples], torch.device("cpu"))
-    return images, torch.tensor([sample.label for sample in samples])
 
 
 _SPECTRUM_PAPER = "Long et al., Frequency Domain Model Augmentation for Adversarial Attack, ECCV 2022"

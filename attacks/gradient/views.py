@@ -37,9 +37,23 @@ def resize_and_pad(probability: float = 0.5, enlargement: float = 1.1) -> View:
     return view
 
 
+def crop(smallest: float = 0.6) -> View:
+    """Enlarge a random square, whose side is at least this share of the image's."""
+
+    def view(images: Tensor, rng: harness.Rng) -> Tensor:
+        return warp(images, _placed(rng.uniform(low=smallest), rng))
+
+    return view
+
+
 def framing(rng: harness.Rng, enlargement: float | Tensor) -> Tensor:
     """N×2×3: the affine maps of `resize_and_pad`."""
-    zoom = (enlargement / (1 + rng.uniform() * (enlargement - 1))).view(-1, 1, 1)
+    return _placed(enlargement / (1 + rng.uniform() * (enlargement - 1)), rng)
+
+
+def _placed(sides: Tensor, rng: harness.Rng) -> Tensor:
+    """Affine maps that show a window of these sides, at a random place within or around the image."""
+    zoom = sides.view(-1, 1, 1)
     return torch.cat([zoom * torch.eye(2, device=zoom.device), (zoom - 1) * rng.uniform(2, 1, low=-1)], dim=2)
 
 

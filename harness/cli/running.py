@@ -15,7 +15,7 @@ from .options import option
 def run(
     context: typer.Context,
     attack: Annotated[
-        list[str] | None, option("Names, or the groups bounded, diffusion, all.", "A[,B]")
+        list[str] | None, option("Names, or the groups bounded, colour, diffusion, all.", "A[,B]")
     ] = None,
     victims: Annotated[list[str] | None, option("Names, groups, or all.", "V[,W]")] = None,
     surrogate: Annotated[

@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
@@ -48,8 +47,9 @@ def latest_fit(workspace: Path, name: str) -> Path | None:
     return max((workspace / "fitted" / name).resolve().glob("*.safetensors"), default=None)
 
 
-def read_state(file: Path, victim: str | None = None) -> dict[str, Tensor]:
-    """A state dict from a fit or from a published pickle. With a victim's key, only that victim's part."""
-    state = load_file(file) if file.suffix == ".safetensors" else torch.load(file, "cpu", weights_only=True)
-    prefix = f"{victim}/" if victim else ""
-    return {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+def fitted_to(victim: str, file: Path) -> dict[str, Tensor]:
+    """The part of a detector's file that belongs to the victim with this key."""
+    prefix = f"{victim}/"
+    return {
+        key.removeprefix(prefix): value for key, value in load_file(file).items() if key.startswith(prefix)
+    }

@@ -2,13 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..pixels import resize
+from ..rng import Rng
+from .adaptation import Descend, MakeOptimiser, low_rank, whole
 from .step import Step, grid
 
 Decoder = Callable[[Tensor], Tensor]
@@ -104,36 +106,15 @@ class Prior(nn.Module, ABC):
         with recording(self.denoiser) as maps:
             yield maps
 
-    @contextmanager
-    def adapt(
-        self, make_optimiser: Callable[[list[Tensor]], torch.optim.Optimizer]
-    ) -> Iterator[Callable[[Tensor], None]]:
+    def adapt(self, make_optimiser: MakeOptimiser) -> AbstractContextManager[Descend]:
         """Yield a function that takes one optimiser step on a loss. The weights are restored on exit."""
-        weights = list(self.denoiser.requires_grad_(True).parameters())
-        pristine = [weight.detach().to("cpu", copy=True) for weight in weights]
-        # Updates are too small for bfloat16 to hold, so they accumulate in float32.
-        masters = [weight.detach().float() for weight in weights]
-        optimiser = make_optimiser(masters)
+        return whole(self.denoiser, make_optimiser)
 
-        def descend(loss: Tensor) -> None:
-            gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
-            for master, gradient in zip(masters, gradients, strict=True):
-                # Fused optimisers assume that a gradient is laid out like its weight.
-                master.grad = torch.empty_like(master).copy_(gradient)
-            optimiser.step()
-            optimiser.zero_grad()
-            assign(masters)
-
-        @torch.no_grad()
-        def assign(values: list[Tensor]) -> None:
-            for weight, value in zip(weights, values, strict=True):
-                weight.copy_(value)
-
-        try:
-            yield descend
-        finally:
-            assign(pristine)
-            self.denoiser.requires_grad_(False)
+    def adapt_each(
+        self, make_optimiser: MakeOptimiser, rng: Rng, rank: int
+    ) -> AbstractContextManager[Descend]:
+        """The same with a low-rank adapter for each of `rng`'s images, which the weights never see."""
+        return low_rank(self.denoiser, make_optimiser, rng, rank)
 
 
 class PixelPrior(Prior):

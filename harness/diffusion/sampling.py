@@ -6,8 +6,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..batch import Batch
-from ..models.surrogate import Surrogate
 from ..pixels import unit_rms
 from .prior import Prior, TextPrior
 from .step import Step
@@ -79,26 +77,3 @@ def tune_null_text(
         tuned.append(kept)
         z = ddim_with_null(prior, z, step, epsilon, kept, guidance).detach()
     return tuned
-
-
-class Attempts:
-    """Trying again for just the images that have not yet fooled the surrogate.
-
-    Each image keeps its first success, or else its last attempt: failures are counted, not discarded.
-    """
-
-    def __init__(self, batch: Batch, surrogate: Surrogate, most: int) -> None:
-        self.images = batch.images.clone()
-        self._batch, self._surrogate, self._most = batch, surrogate, most
-        self._rows = list(range(len(batch)))
-
-    def __iter__(self) -> Iterator[tuple[list[int], Batch]]:
-        """The rows that are left, and their part of the batch."""
-        for _ in range(self._most):
-            if self._rows:
-                yield self._rows, self._batch[self._rows]
-
-    def submit(self, images: Tensor) -> None:
-        self.images[self._rows] = images
-        fooled = self._surrogate.is_fooled((images * 255).round() / 255, self._batch[self._rows])
-        self._rows = [row for row, done in zip(self._rows, fooled.tolist(), strict=True) if not done]

@@ -1,7 +1,8 @@
 """What every victim has in common: a network, its preprocessing, and a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import ClassVar
 
 import torch
@@ -46,6 +47,7 @@ class Model(nn.Module, ABC):
         self.dtype = torch.float32
         self.layout = torch.contiguous_format
         self.one_at_a_time = False
+        self.kernels: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def preprocess(self, images: Tensor) -> Tensor:
         inputs = (resize(images, self.size, self.interpolation) - self.mean) / self.std
@@ -54,7 +56,8 @@ class Model(nn.Module, ABC):
     def forward(self, images: Tensor) -> Tensor:
         """The network's own outputs, in float32: logits or embeddings."""
         inputs = self.preprocess(images)
-        outputs = map(self.module, inputs.split(1 if self.one_at_a_time else len(inputs)))
+        with self.kernels():
+            outputs = [self.module(part) for part in inputs.split(1 if self.one_at_a_time else len(inputs))]
         return torch.cat([getattr(output, "logits", output) for output in outputs]).float()
 
     @abstractmethod

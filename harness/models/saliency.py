@@ -27,6 +27,8 @@ def saliency(model: nn.Module, score: Score, image: Tensor, method: Method, chan
         curvature = 2 * slopes**2 + features.sum((1, 2), keepdim=True) * slopes**3
         weights = (slopes**2 / curvature.where(curvature != 0, 1) * slopes.relu()).sum((1, 2))
     else:
+        # A silent channel adds nothing whatever its weight, so it needs no pass. A CNN has many.
+        features = features[features.flatten(1).any(1)] if features.any() else features[:1]
         features = features[features.mean((1, 2)).argsort(descending=True, stable=True)[:channels]]
         with torch.no_grad():
             masks = (

@@ -11,6 +11,8 @@ def faster_form(layer: nn.Module) -> nn.Module | None:
     if type(layer) is not nn.Conv2d or not layer.weight.is_cpu:
         return None
     half = layer.kernel_size[0] // 2
+    if layer.in_channels == 3 and layer.kernel_size == layer.stride != (1, 1) and layer.padding == (0, 0):
+        return _Patches(layer) if (layer.groups, layer.dilation) == (1, (1, 1)) else None
     geometry = (layer.kernel_size, layer.padding, layer.padding_mode, layer.stride, layer.dilation)
     if geometry != ((2 * half + 1,) * 2, (half, half), "zeros", (2, 2), (1, 1)):
         return None
@@ -38,6 +40,20 @@ class _Stem(nn.Module):
             images, (self.padding, self.padding + width % 2, self.padding, self.padding + height % 2)
         )
         return F.conv2d(F.pixel_unshuffle(padded, 2), self.weight, self.stem.bias)
+
+
+class _Patches(nn.Module):
+    """A transformer's patch embedding as the matrix product that it is."""
+
+    def __init__(self, layer: nn.Conv2d) -> None:
+        super().__init__()
+        self.weight, self.bias = layer.weight, layer.bias
+
+    def forward(self, images: Tensor) -> Tensor:
+        height, width = self.weight.shape[2:]
+        whole = images[..., : images.shape[2] // height * height, : images.shape[3] // width * width]
+        patches = whole.unflatten(3, (-1, width)).unflatten(2, (-1, height)).permute(0, 2, 4, 3, 5, 1)
+        return F.linear(patches.flatten(3), self.weight.movedim(1, 3).flatten(1), self.bias).movedim(3, 1)
 
 
 class _Depthwise(nn.Module):

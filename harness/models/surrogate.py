@@ -50,9 +50,12 @@ class Surrogate(nn.Module):
     @torch.no_grad()
     def is_fooled(self, images: Tensor, batch: Batch) -> Tensor:
         """Per image, whether the run's goal is met."""
-        verdicts = self.task.judge(self.scores(images, batch), batch)
+        return self.meets_goal(self.scores(images, batch), batch)
+
+    def meets_goal(self, scores: Tensor, batch: Batch) -> Tensor:
+        verdicts = self.task.judge(scores, batch)
         met = [not each.correct if batch.targets is None else each.on_target for each in verdicts]
-        return torch.tensor(met, device=images.device)
+        return torch.tensor(met, device=scores.device)
 
     def saliency(self, batch: Batch, method: Method, channels: int | None = None) -> Tensor:
         """N×1×H×W in [0, 1]: where each clean image shows its true class. An ensemble's maps are averaged.

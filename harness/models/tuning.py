@@ -14,6 +14,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..diffusion.prior import Prior
 from ..pixels import resize
+from .attention import PlainAttention
 from .model import Model
 from .strided import faster_form
 
@@ -119,6 +120,8 @@ def _channels_last(model: Model, images: Tensor) -> None:
 def _bfloat16(model: Model, images: Tensor) -> None:
     model.module.to(torch.bfloat16)
     model.dtype = torch.bfloat16
+    if model.mean.is_cpu:
+        model.kernels = PlainAttention
 
 
 def _unstride(model: Model, images: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Attacks, victims, defenses, priors and datasets by name. Built-ins register as any plugin does."""
 
-from .components import Attack, Component, Defense, Kind, Victim, everything, find, groups
+from .components import Attack, Component, Defense, Kind, Victim, attack_groups, everything, find, groups
 from .decorators import Details, attack, dataset, defense, prior, victim
 from .plugins import load_plugins
 
@@ -12,6 +12,7 @@ __all__ = [
     "Kind",
     "Victim",
     "attack",
+    "attack_groups",
     "dataset",
     "defense",
     "everything",

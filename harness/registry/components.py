@@ -17,7 +17,7 @@ Norm = Literal["linf", "l2"]
 Goal = Literal["untargeted", "targeted"]
 Values = Mapping[str, Any]
 
-_RESERVED = {"all", "bounded", "clean", "diffusion", "none"}
+_RESERVED = {"all", "bounded", "clean", "colour", "diffusion", "none"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +62,7 @@ class Attack(Component):
     control: "Attack | None" = None
     batch_size: int | None = None
     from_noise: bool = False
+    groups: Sequence[str] = ()
 
     @property
     def uses_surrogate(self) -> bool:
@@ -118,6 +119,20 @@ def groups() -> dict[str, list[Victim]]:
         if isinstance(component, Victim):
             for group in component.groups:
                 members.setdefault(group, []).append(component)
+    return members
+
+
+def attack_groups() -> dict[str, list[Attack]]:
+    members: dict[str, list[Attack]] = {}
+    for attack in _table.values():
+        if isinstance(attack, Attack) and not attack.member:
+            implied = {
+                "all": True,
+                "bounded": "epsilon" in attack.parameters,
+                "diffusion": any(each.is_prior for each in attack.parameters.values()),
+            }
+            for group in [*filter(implied.get, implied), *attack.groups]:
+                members.setdefault(group, []).append(attack)
     return members
 
 

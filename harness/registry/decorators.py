@@ -43,6 +43,7 @@ def attack(
     control: Callable[..., Any] | Values | None = None,
     batch_size: int | None = None,
     from_noise: bool = False,
+    groups: Sequence[str] = (),
     **details: Unpack[Details],
 ) -> Decorator:
     """Register `function(batch, surrogate, *, parameters…) -> images`.
@@ -75,6 +76,7 @@ def attack(
             "control": matched,
             "batch_size": batch_size,
             "from_noise": from_noise,
+            "groups": groups,
         }
         return _register(Attack, "attack", name, **extras, **details)(function)
 

@@ -84,9 +84,7 @@ def _settings(defense: registry.Component, configurator: Configurator, workspace
     try:
         return configurator.settings(defense, **fitted)
     except Unusable as error:
-        raise HarnessError(
-            f"{defense.name}: {error} Give the file with --set {defense.name}.weights=PATH.{advice}"
-        ) from error
+        raise HarnessError(f"{error}{advice}") from error
 
 
 def _check_unseen(chain: Chain, selection: Selection) -> None:

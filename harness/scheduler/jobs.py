@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -77,15 +78,16 @@ class Generate:
                 "seconds": (time.perf_counter() - started) / len(batch),
                 "gradients": (sum(each.gradients for each in surrogates) - counted) / len(batch),
             }
-            results = []
-            for image, original in zip(check_batch(proposed, clean, same_size=True), clean, strict=True):
+            rounded, failures = clean.clone(), {}
+            for row, image in enumerate(check_batch(proposed, clean, same_size=True)):
                 try:
-                    rounded = finish(image, original) / 255
-                    measured = {} if from_noise else distortion(rounded, original)
-                    results.append({"png": to_png(to_bytes(rounded)), **cost, **measured})
+                    rounded[row] = finish(image, clean[row]) / 255
                 except InvalidImage as error:
-                    results.append({"error": describe(error)})
-            return results
+                    failures[row] = {"error": describe(error)}
+            with _full_float32():
+                measured = [{}] * len(batch) if from_noise else distortion(rounded, clean)
+            made = enumerate(zip(_encoded(rounded), measured, strict=True))
+            return [failures.get(row) or {"png": png, **cost, **metrics} for row, (png, metrics) in made]
 
         return generate
 
@@ -107,10 +109,9 @@ class Adopt:
         def adopt(picture: Picture) -> Result:
             if not picture.png:
                 return {"error": "no image with this id was imported"}
-            image, clean = from_bytes(
-                [from_png(picture.png), from_png(picture.clean_png)], loader.hardware.device
-            )
-            return {"png": picture.png, **distortion(image, clean)}
+            image, clean = _decoded([picture.png, picture.clean_png], loader.hardware.device).split(1)
+            with _full_float32():
+                return {"png": picture.png, **distortion(image, clean)[0]}
 
         return lambda pictures: [adopt(picture) for picture in pictures]
 
@@ -128,7 +129,7 @@ class Defend:
             with _seeded(pictures, self.seed, "defense"), torch.no_grad():
                 proposed = transform_all(transforms, batch.images, batch.rng)
             images = check_batch(proposed, batch.images, same_size=False)
-            return [{"png": to_png(to_bytes(to_levels(image) / 255))} for image in images]
+            return [{"png": png} for png in _encoded(to_levels(image) / 255 for image in images)]
 
         return defend
 
@@ -177,24 +178,34 @@ class Measure:
         network, device = loader.metric(self.network), loader.hardware.device
 
         def measure(pictures: Sequence[Picture]) -> list[Result]:
-            inputs = [from_bytes([from_png(picture.png) for picture in pictures], device)]
+            inputs = [_decoded([picture.png for picture in pictures], device)]
             if self.paired:
-                inputs.append(from_bytes([from_png(picture.clean_png) for picture in pictures], device))
+                inputs.append(_decoded([picture.clean_png for picture in pictures], device))
             with torch.no_grad(), _full_float32():
-                return [{"value": value} for value in network(*inputs).cpu()]
+                return [{"value": value} for value in network(*inputs).cpu().numpy()]
 
         return measure
+
+
+def _decoded(pngs: Sequence[bytes], device: torch.device) -> Tensor:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return from_bytes(list(pool.map(from_png, pngs)), device)
+
+
+def _encoded(images: Iterable[Tensor]) -> list[bytes]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(to_png, map(to_bytes, images)))
 
 
 def _batch(pictures: Sequence[Picture], device: torch.device, seed: int, purpose: str) -> Batch:
     targets = [picture.target for picture in pictures]
     return Batch(
-        images=from_bytes([from_png(picture.png) for picture in pictures], device),
+        images=_decoded([picture.png for picture in pictures], device),
         labels=torch.tensor([picture.label for picture in pictures], device=device),
         targets=None if None in targets else torch.tensor(targets, device=device),
         ids=[picture.id for picture in pictures],
         rng=Rng([digest(seed, picture.identity, purpose) for picture in pictures], device),
-        partners=from_bytes([from_png(each.partner_png) for each in pictures], device)
+        partners=_decoded([each.partner_png for each in pictures], device)
         if pictures[0].partner_png
         else None,
     )

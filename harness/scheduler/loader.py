@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..data.images import from_png
 from ..data.selection import Selection
 from ..defending.chain import Transform, Wrapper
-from ..defending.fitted import read_state
+from ..defending.fitted import fitted_to
 from ..diffusion.prior import Prior
 from ..errors import HarnessError, Unusable, describe
 from ..keys import digest
@@ -109,7 +109,7 @@ class Loader:
         if chain.wrapper is None:
             return None, {}
         state = (
-            read_state(chain.fits[chain.wrapper][0], self.identity(victim))
+            fitted_to(self.identity(victim), chain.fits[chain.wrapper][0])
             if chain.wrapper in chain.fits
             else {}
         )

@@ -95,4 +95,4 @@ class Measuring:
                         raise HarnessError(
                             f"{job.network.__name__} cannot measure {picture.id}. {result['error']}"
                         )
-                    yield picture.row, result["value"]
+                    yield picture.row, torch.tensor(result["value"])

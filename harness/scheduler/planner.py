@@ -109,13 +109,8 @@ class _Planner:
             under[method] = list(dict.fromkeys([*under.get(method, ()), chain]))
             return method
 
-        goal = "targeted" if self.request.targeted else "untargeted"
-        for attack in self._attacks(names, imported, goal):
-            if goal not in attack.goals:
-                raise HarnessError(
-                    f"{attack.name} cannot run {goal}. It supports: {', '.join(attack.goals)}."
-                )
-            for setting in self._settings(attack):
+        for attack, settings in self._attacks(names, imported):
+            for setting in settings:
                 off = self.configurator.control(attack.control, setting) if attack.control else None
                 for surrogate, chain in product(self._surrogates(attack), defenses):
                     control = add(Method(off, surrogate), chain) if off else None
@@ -123,31 +118,25 @@ class _Planner:
         order = sorted(under, key=lambda each: (each.surrogate_name or "", each.attack.row["prior"] or ""))
         return {method: under[method] for method in order}
 
-    def _attacks(self, names: list[str], imported: list[str], goal: str) -> Iterator[Attack]:
+    def _attacks(self, names: list[str], imported: list[str]) -> Iterator[tuple[Attack, list[Setting]]]:
         """A group leaves out the attacks that cannot run as asked. One that is named is refused instead."""
-        everyone = [
-            each
-            for each in registry.everything("attack").values()
-            if isinstance(each, Attack) and not each.member
-        ]
-        groups = {
-            "all": everyone,
-            "bounded": [each for each in everyone if "epsilon" in each.parameters],
-            "diffusion": [each for each in everyone if any(p.is_prior for p in each.parameters.values())],
-        }
+        groups = registry.attack_groups()
         for name in names:
             if name not in groups:
                 attack = registry.find("attack", name, also=[*imported, *groups])
                 assert isinstance(attack, Attack)
-                yield attack
+                yield attack, self._settings(attack)
             for attack in groups.get(name, ()):
-                if goal in attack.goals and not (attack.from_noise and self.configurator.preset == "small"):
-                    yield attack
-                else:
-                    reason = "on the small prior" if goal in attack.goals else goal
-                    log.warning("Skipped: %s, which cannot run %s.", attack.name, reason)
+                try:
+                    if attack.from_noise and self.configurator.preset == "small":
+                        raise Unusable(f"{attack.name} cannot run on the small prior.")
+                    yield attack, self._settings(attack)
+                except Unusable as error:
+                    log.warning("Skipped: %s", error)
 
     def _settings(self, attack: Attack) -> list[Setting]:
+        if (goal := "targeted" if self.request.targeted else "untargeted") not in attack.goals:
+            raise Unusable(f"{attack.name} cannot run {goal}. It supports: {', '.join(attack.goals)}.")
         photos = self.selection.dataset.has_photos
         no_reference = {} if photos or "reference" not in attack.parameters else {"reference": False}
         settings = self.configurator.settings(attack, **no_reference)
@@ -204,9 +193,5 @@ class _Planner:
                 raise Unusable(
                     f"{name}: It needs a dataset of {needed}, and {self.selection.name} was not read as one."
                 )
-            try:
-                self._models[name] = self.configurator.settings(victim)
-            except Unusable as error:
-                option = next(each.name for each in victim.parameters.values() if each.weights)
-                raise Unusable(f"{name}: {error} A local copy goes in --set {option}=PATH.") from error
+            self._models[name] = self.configurator.settings(victim)
         return self._models[name]

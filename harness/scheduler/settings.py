@@ -163,7 +163,12 @@ class Configurator:
         for name, parameter in component.parameters.items():
             values[name] = parameter.validate(raw[name])
             if parameter.weights:
-                checkpoints[name] = self._locate(values[name], parameter.weights)
+                try:
+                    checkpoints[name] = self._locate(values[name], parameter.weights)
+                except Unusable as error:
+                    raise Unusable(
+                        f"{component.name}: {error} A local copy goes in --set {parameter.name}=PATH."
+                    ) from error
         if isinstance(component, Attack) and "epsilon" in values:
             _check_budget(component, values["epsilon"])
         setting = Setting(component, values, checkpoints, {})
@@ -179,10 +184,8 @@ class Configurator:
         try:
             setting, *others = self.settings(prior)
         except Unusable as error:
-            option = f"{user.name}.{parameter}=FOLDER" if is_place else f"{name}.weights=PATH"
             raise HarnessError(
-                f"The prior {name} cannot be had. {error} Give a local copy with --set {option}, "
-                "or use the small prior with --preset small."
+                f"The prior cannot be had. {error} Or use the small prior, with --preset small."
             ) from error
         if others:
             raise HarnessError(f"The parameters of the prior {name} cannot be swept.")

@@ -1,0 +1,73 @@
+"""This project's two variants of TRAIL: a faster one, and one that transfers better."""
+
+from functools import partial
+from typing import Literal
+
+import torch
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from torch import Tensor
+
+import harness
+
+from ..gradient import views as parts
+from ..gradient.loop import View
+from .resample import PAPER, SMALL, resample
+from .trail import Sampler
+
+_VIEWS: dict[str, View] = {
+    "crop": parts.crop(),
+    "resize": parts.resize_and_pad(1, 1.3),
+    "shuffle": parts.shuffle_and_rotate(),
+    "operators": parts.operator_chain,
+}
+_DEVIATIONS = [
+    "A variant of this project's, in no paper. TRAIL's deviations hold here too.",
+    "Each image trains low-rank adapters, and not the denoiser's own weights.",
+    "Every step of a sampling is also an adaptation step, where TRAIL samples afresh down to one random "
+    "step for each. So `rounds` × `start` is TRAIL's N.",
+    "Its defaults were tuned on the small prior only.",
+]
+
+
+@harness.attack(
+    "trail-lora",
+    deviations=_DEVIATIONS,
+    presets={"small": {**SMALL, "rounds": 2}, "paper": PAPER},
+    needs=["unconditional"],
+    control=resample,
+)
+def trail_lora(
+    batch: harness.Batch,
+    surrogate: harness.Surrogate,
+    *,
+    prior: harness.Prior,
+    steps: PositiveInt = 80,
+    start: PositiveInt = 8,
+    rounds: NonNegativeInt = 12,
+    rank: PositiveInt = 8,
+    learning_rate: PositiveFloat = 2e-3,
+    distance_weight: NonNegativeFloat = 300.0,
+    guidance_scale: NonNegativeFloat = 0.35,
+    view: Literal["crop", "resize", "shuffle", "operators"] = "crop",
+    views: NonNegativeInt = 0,
+    resolution: PositiveInt | None = None,
+) -> Tensor:
+    """TRAIL with a low-rank adapter for each image, so that a whole batch adapts in one pass.
+
+    With `views`, the objective is averaged over that many random versions of the image.
+    """
+    # Streams of their own leave the last sampling exactly the noise that the control gets.
+    rng, view_rng = batch.rng.fork("adaptation"), batch.rng.fork("views")
+
+    def adversarial(images: Tensor, batch: harness.Batch) -> Tensor:
+        versions = [_VIEWS[view](images, view_rng) for _ in range(views)] or [images]
+        return torch.stack([surrogate.margin(each, batch) for each in versions]).mean(0)
+
+    path = prior.steps(steps, start)
+    sampler = Sampler(
+        batch, adversarial, prior, path, distance_weight, guidance_scale, "unit-rms", resolution
+    )
+    with prior.adapt_each(partial(torch.optim.Adam, lr=learning_rate, fused=True), rng, rank) as descend:
+        for _ in range(rounds):
+            sampler.sample(path, rng, descend)  # one backward pass both guides and adapts
+        return sampler.decode(sampler.sample(path, batch.rng))
