@@ -1,5 +1,6 @@
 """Cross adversarial attacks with victims and defenses, store every result, and rank them."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     from .registry import victim as victim
     from .rng import Rng as Rng
     from .scheduler.session import run as run
+
+# These libraries' own bars and notices would break up ours. They read this when they are imported.
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
 
 # Imported on first use, so that `--help`, reports and the leaderboard never pay for torch.
 _HOMES = {

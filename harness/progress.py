@@ -27,32 +27,37 @@ _harness_log = logging.getLogger("harness")
 _harness_log.addHandler(_Stderr())
 _harness_log.propagate = False
 _harness_log.setLevel(_harness_log.level or logging.INFO)
+_columns = (
+    TextColumn("{task.description}", markup=False),
+    BarColumn(),
+    MofNCompleteColumn(),
+    TimeRemainingColumn(),
+)
+_bars = Progress(*_columns, console=console, transient=True, speed_estimate_period=600)
 
 
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that counts finished images."""
+    """Yield a function that counts finished images. Several may be open at once."""
     live = (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-    )
     started = reported = time.monotonic()
-    with Progress(
-        *columns, console=console, transient=True, disable=not live, speed_estimate_period=600
-    ) as bars:
-        task = bars.add_task(description, total=total)
+    task, done = _bars.add_task(description, total=total), 0
 
-        def advance(count: int) -> None:
-            nonlocal reported
-            bars.advance(task, count)
-            done, now = int(bars.tasks[0].completed), time.monotonic()
-            if not live and done < total and now - reported > _SECONDS_BETWEEN_LINES:
-                left = timedelta(seconds=round((now - started) * (total - done) / done))
-                log.info("%s: %d of %d images, %s left", description, done, total, left)
-                reported = now
+    def advance(count: int) -> None:
+        nonlocal reported, done
+        _bars.advance(task, count)
+        done, now = done + count, time.monotonic()
+        if not live and done < total and now - reported > _SECONDS_BETWEEN_LINES:
+            left = timedelta(seconds=round((now - started) * (total - done) / done))
+            log.info("%s: %d of %d images, %s left", description, done, total, left)
+            reported = now
 
+    try:
+        if live:
+            _bars.start()
         yield advance
+    finally:
+        _bars.remove_task(task)
+        if live and not _bars.tasks:
+            _bars.stop()
     log.info("%s: %d images in %.1f s", description, total, time.monotonic() - started)

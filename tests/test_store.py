@@ -1,5 +1,7 @@
 """The schema, its migrations, and workspaces that are not what they should be."""
 
+import errno
+import json
 import shutil
 import sqlite3
 from contextlib import closing
@@ -9,6 +11,7 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
+from conftest import HERE
 from sqlalchemy.exc import IntegrityError
 
 import harness
@@ -90,6 +93,51 @@ def test_a_damaged_image_is_never_judged(run):
     Workspace().image_path(image).write_bytes(b"")
     with pytest.raises(HarnessError, match="missing or damaged"):
         run(victims="conv")
+
+
+@pytest.mark.parametrize("stored", sorted((HERE / "workspaces").glob("*.zip")), ids=lambda path: path.stem)
+def test_a_workspace_of_each_released_format_opens_whole(stored, cli):
+    """Each archive was written by the release that introduced its schema. Never regenerate one."""
+    shutil.unpack_archive(stored)
+    expected = json.loads(Path("report.json").read_text())
+    found = cli("report", "--format", "json").json
+    assert [{key: cell[key] for key in expected[0]} for cell in found] == expected
+    assert len(cli("report", "--format", "json", "--run", 1).json) == 16
+    assert cli("verify").status == cli("export", "out").status == 0
+    assert cli("merge", "harness-results", "--workspace", "joined").status == 0
+    assert cli("report", "--format", "json", "--workspace", "joined").json == found
+
+
+def test_the_current_format_has_a_stored_workspace():
+    assert (HERE / "workspaces" / f"{schema.REVISION}.zip").exists()
+
+
+def test_a_full_disk_is_named_and_leaves_no_half_written_file(run, monkeypatch):
+    def fsync(file):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    run(limit=3)
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", fsync)
+        with pytest.raises(HarnessError, match=r"No space left.*same command resumes"):
+            run("noise", limit=3)
+    assert not list(DATABASE.parent.rglob("*.partial"))
+    assert run("noise", limit=3)["images"].tolist() == [3]
+
+
+def test_a_run_writes_nothing_to_a_database_with_a_torn_page(run):
+    run()
+    ((page,),), ((size,),) = (
+        execute("SELECT rootpage FROM sqlite_master WHERE name = 'predictions'"),
+        execute("PRAGMA page_size"),
+    )
+    with DATABASE.open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"torn" * 100)
+    before = DATABASE.read_bytes()
+    with pytest.raises(HarnessError, match="Restore a backup"):
+        run("noise")
+    assert DATABASE.read_bytes() == before
 
 
 def test_reading_creates_no_workspace(cli, tmp_path, monkeypatch):

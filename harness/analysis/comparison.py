@@ -76,7 +76,7 @@ class Comparison:
     @cached_property
     def cells(self) -> pd.DataFrame:
         """The cells with their `row` and `column`, without those that an older victim or defense judged."""
-        cells = self._lined.sort_values("run", kind="stable")
+        cells = self._lined.sort_values("asked", kind="stable")
         for kind in ("victim", "defense"):
             cells = cells[
                 cells[f"{kind}_version"]
@@ -195,7 +195,7 @@ def comparisons(
         return []
     found = []
     groups = [cells for _, cells in results.cells.groupby(["family", "targeted", "adaptive", "from_noise"])]
-    for cells in sorted(groups, key=lambda cells: -cells["run"].max()):
+    for cells in sorted(groups, key=lambda cells: cells["asked"].max(), reverse=True):
         targeted = cells["targeted"].iloc[0]
         if rate == "target" and not targeted:
             continue

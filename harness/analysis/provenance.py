@@ -16,7 +16,7 @@ from .results import Results, unpack
 def runs(workspace: Workspace) -> pd.DataFrame:
     """Every run, the latest first."""
     with workspace.connect() as connection:
-        rows = connection.execute(select(schema.runs).order_by(schema.runs.c.id.desc()))
+        rows = connection.execute(select(schema.runs).order_by(schema.runs.c.started.desc()))
         return pd.DataFrame(rows.all(), columns=list(rows.keys()))
 
 

@@ -33,7 +33,11 @@ class Results:
     @classmethod
     def load(cls, workspace: Workspace, runs: Sequence[int] | None = None) -> "Results":
         """The cells that these runs asked for, or else the version of each cell that was last asked for."""
-        asked = select(schema.cells, func.max(schema.requests.c.run_id).label("run")).join(schema.requests)
+        # By time, since a merge numbers its runs last. SQLite takes `run` from the row that has the maximum.
+        latest = schema.requests.c.run_id.label("run"), func.max(schema.runs.c.started).label("asked")
+        asked = select(schema.cells, *latest).select_from(
+            schema.cells.join(schema.requests).join(schema.runs)
+        )
         if runs is not None:
             asked = asked.where(schema.requests.c.run_id.in_(runs))
         with workspace.connect() as connection:
@@ -187,7 +191,7 @@ def _describe_judges(records: Mapping[int, Record], kind: str) -> pd.DataFrame:
 
 def _latest(cells: pd.DataFrame) -> pd.DataFrame:
     """Drop superseded versions. A later run with a smaller --limit does not hide a larger one's images."""
-    cells = cells.sort_values("run", kind="stable")
+    cells = cells.sort_values("asked", kind="stable")
     for identity, version in (
         (["setting", "against", "dataset"], ["method_id", "family"]),
         (["method_id", "family", "victim_label", "defense_label"], ["victim_id", "defense_id"]),
@@ -195,7 +199,7 @@ def _latest(cells: pd.DataFrame) -> pd.DataFrame:
         cells = cells[
             (cells[version] == cells.groupby(identity, dropna=False)[version].transform("last")).all(axis=1)
         ]
-    fullest_last = cells.sort_values(["judged", "run"], kind="stable")
+    fullest_last = cells.sort_values(["judged", "asked"], kind="stable")
     return fullest_last.drop_duplicates(["method_id", "family", "victim_id", "defense_id"], keep="last")
 
 

@@ -1,12 +1,11 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
-import os
 import sys
 
 import typer
 
 from ..errors import HarnessError
-from . import catalogue, results, running
+from . import catalogue, results, running, upkeep
 
 app = typer.Typer(
     help="Cross adversarial attacks with victims and defenses, store every result, and rank them.",
@@ -25,13 +24,14 @@ app.command("export")(results.export)
 app.command("fit")(running.fit)
 app.command("import")(running.import_folder)
 app.command("leaderboard")(results.leaderboard)
+app.command("runs")(upkeep.runs)
+app.command("merge")(upkeep.merge)
+app.command("delete")(upkeep.delete)
+app.command("prune")(upkeep.prune)
+app.command("verify")(upkeep.verify)
 
 
 def main() -> None:
-    # These libraries' own bars and notices would break up ours.
-    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    os.environ.setdefault("DIFFUSERS_VERBOSITY", "error")
     try:
         app(prog_name="harness")
     except (HarnessError, OSError) as error:

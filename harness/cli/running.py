@@ -4,12 +4,15 @@ import shlex
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
 from . import options
 from .options import option
+
+if TYPE_CHECKING:
+    from ..scheduler.request import Request
 
 
 def run(
@@ -62,6 +65,10 @@ def run(
     device: Annotated[str | None, option("[default: cuda if present, else cpu]", "D")] = None,
     seed: Annotated[int | None, option("[default: 0]", "N")] = None,
     batch_size: Annotated[int | None, option("[default: suits the device]", "N")] = None,
+    workers: Annotated[
+        int | None, option("Work in N processes, on Ray: one to a GPU or share of the cores.", "N")
+    ] = None,
+    cluster: Annotated[str | None, option("Work on the Ray cluster at this address.", "ADDRESS")] = None,
     allow_low_accuracy: Annotated[
         bool | None, option("Go on even if clean accuracy is near chance.", None, "--allow-low-accuracy")
     ] = None,
@@ -75,13 +82,7 @@ def run(
     workspace: options.Workspace = None,
 ) -> None:
     """Attack, defend, judge and store. What is already stored is not computed again."""
-    from ..scheduler.request import Request, read_requests
-
-    # Click gives an empty tuple for a repeatable option that was not used.
-    given = {
-        name: value for name, value in context.params.items() if name in Request.model_fields and value != ()
-    }
-    requests = read_requests(config, given)
+    requests = requests_of(context)
 
     from ..analysis import formats
     from ..analysis.report import render
@@ -102,6 +103,17 @@ def run(
     else:
         print(render(results, form))
         session.raise_failures(results)
+
+
+def requests_of(context: typer.Context) -> list["Request"]:
+    from ..scheduler.request import Request, read_requests
+
+    # Click gives an empty tuple for a repeatable option that was not used.
+    given = {
+        name: value for name, value in context.params.items() if name in Request.model_fields and value != ()
+    }
+    config = context.params["config"]
+    return read_requests(config and Path(config), given)
 
 
 def fit(

@@ -40,11 +40,12 @@ def import_images(
             raise HarnessError(f"{path} is larger than {MOST_PIXELS_A_SIDE} pixels a side, the limit")
         return store.write_image(to_png(image))
 
-    images = dict(zip(files, check_each(stored, list(files.values())), strict=True))
     members = surrogate and "+".join(sorted(surrogate.split("+")))
-    Ledger(store).add(
-        schema.imports, [{"name": name, "source": source, "surrogate": members, "images": images}]
-    )
+    with store.writing():
+        images = dict(zip(files, check_each(stored, list(files.values())), strict=True))
+        Ledger(store).add(
+            schema.imports, [{"name": name, "source": source, "surrogate": members, "images": images}]
+        )
     return len(images), len(ids)
 
 

@@ -14,6 +14,7 @@ class Hardware:
     device: torch.device
     precision: str
     batch_size: int
+    name: str
 
     @classmethod
     def choose(
@@ -22,7 +23,7 @@ class Hardware:
         chosen = _device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
         if precision == "auto":
             precision = "bf16" if _has_bfloat16(chosen) else "fp32"
-        return cls(chosen, precision, batch_size or _batch_size(chosen))
+        return cls(chosen, precision, batch_size or _batch_size(chosen), _name(chosen))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -31,12 +32,6 @@ class Hardware:
     @property
     def preset(self) -> str:
         return "paper" if self.device.type == "cuda" else "small"
-
-    @property
-    def name(self) -> str:
-        if self.device.type == "cuda":
-            return torch.cuda.get_device_name(self.device)
-        return f"{torch.cpu.get_capabilities().get('cpu_name')}, threads: {torch.get_num_threads()}"
 
     @property
     def cache_bytes(self) -> int:
@@ -55,6 +50,12 @@ def _device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         raise HarnessError(f"The device {name!r} cannot be used: {str(error).splitlines()[0]}") from error
     return device
+
+
+def _name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.cpu.get_capabilities().get('cpu_name')}, threads: {torch.get_num_threads()}"
 
 
 def _has_bfloat16(device: torch.device) -> bool:

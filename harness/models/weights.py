@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from urllib.request import Request, urlopen
@@ -43,7 +43,7 @@ class Checkpoint:
     path: Path | None = None
     download_bytes: int = 0
 
-    def fetch(self) -> Path:
+    def fetch(self, revision: str | None = None) -> Path:
         if self.path:
             return self.path
         if _is_url(self.location):
@@ -57,8 +57,21 @@ class Checkpoint:
         with _reaching(self.location):
             # The hub's own bars are turned off, since they also show when there is nothing to download.
             bars = tqdm if self.download_bytes and sys.stderr.isatty() else None
-            folder = hub.snapshot_download(self.location, allow_patterns=list(self.patterns), tqdm_class=bars)
-            return Path(folder)
+            patterns = list(self.patterns)
+            return Path(
+                hub.snapshot_download(
+                    self.location, revision=revision, allow_patterns=patterns, tqdm_class=bars
+                )
+            )
+
+    def fetch_again(self) -> Path:
+        """The same weights on what may be another machine."""
+        here = self.path if self.path and self.path.exists() else None
+        if _is_url(self.location) or "@" in self.fingerprint:  # a download, whose path holds its revision
+            return here or replace(self, path=None).fetch(self.fingerprint.rpartition("@")[2])
+        if here is None or _local_digest(here, self.patterns) != self.fingerprint:
+            raise Unusable(f"A worker lacks {self.path}, or has other content there. Copy it to every node.")
+        return here
 
 
 def locate(location: str, weights: Weights) -> Checkpoint:
@@ -67,7 +80,9 @@ def locate(location: str, weights: Weights) -> Checkpoint:
         return _locate_url(location)
     path = Path(location).expanduser()
     if path.exists():
-        return Checkpoint(location, _local_digest(path, weights), path=path.resolve())
+        return Checkpoint(
+            location, _local_digest(path, weights.patterns), weights.patterns, path=path.resolve()
+        )
     if not _is_hub_id(location):
         raise Unusable(
             f"{location} is neither a file, a folder, a hub id nor a URL. {weights.source}".strip()
@@ -129,17 +144,17 @@ def _locate_url(url: str) -> Checkpoint:
 
 def _cached(location: str, patterns: list[str]) -> Checkpoint:
     folder = Path(hub.snapshot_download(location, allow_patterns=patterns, local_files_only=True))
-    return Checkpoint(location, f"{location}@{folder.name}", path=folder)
+    return Checkpoint(location, f"{location}@{folder.name}", tuple(patterns), path=folder)
 
 
-def _local_digest(path: Path, weights: Weights) -> str:
+def _local_digest(path: Path, patterns: tuple[str, ...]) -> str:
     if path.is_file():
         return digest_file(path)
     names = sorted(file.relative_to(path).as_posix() for file in path.rglob("*") if file.is_file())
     # Loaders also take the older pickled form of a checkpoint from a folder.
-    wanted = [name for name in names if any(fnmatch(name, each) for each in (*weights.patterns, "*.bin"))]
+    wanted = [name for name in names if any(fnmatch(name, each) for each in (*patterns, "*.bin"))]
     if not wanted:
-        raise Unusable(f"{path} holds no file that matches {', '.join(weights.patterns)}.")
+        raise Unusable(f"{path} holds no file that matches {', '.join(patterns)}.")
     return digest([(name, digest_file(path / name)) for name in wanted])
 
 

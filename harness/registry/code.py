@@ -19,6 +19,10 @@ pinned: dict[Path, bytes] = {}
 """The bytes that plugin files were loaded from, which the files may no longer hold."""
 
 
+hashed: dict[Path, bytes] = {}
+"""The files behind every component that is not built in, as its digest saw them."""
+
+
 @dataclass(frozen=True)
 class Code:
     path: Path | None
@@ -29,16 +33,22 @@ class Code:
     def of(cls, function: Callable[..., Any]) -> "Code":
         module = sys.modules.get(inspect.unwrap(function).__module__)
         file = getattr(module, "__file__", None)
-        if module is None or file is None or not Path(file).is_file():
+        path = Path(file).resolve() if file else None
+        if module is None or path is None or not (path in pinned or path.is_file()):
             return cls(None, None)
-        path = Path(file).resolve()
         files = local_files(path, module.__package__ or "", _read)
+        if not is_built_in(function):
+            hashed.update(files)
         for borrowed in [each for file, source in files.items() for each in _built_ins(source, file)]:
             files |= local_files(borrowed, "harness", _read)
         return cls(path, digest(sorted(_without_prose(source) for source in files.values())))
 
     def __str__(self) -> str:
         return str(self.path or "an interactive session")
+
+
+def is_built_in(function: Callable[..., Any]) -> bool:
+    return str(inspect.unwrap(function).__module__).startswith("harness.")
 
 
 def local_files(path: Path, package: str, read: Callable[[Path], bytes]) -> dict[Path, bytes]:

@@ -6,15 +6,19 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib.abc import MetaPathFinder
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from importlib.metadata import entry_points
+from importlib.metadata import entry_points, version
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import get_args
 
 from ..errors import HarnessError, describe
-from ..keys import digest
-from .code import local_files, pinned
-from .components import remove
+from ..keys import VERSIONS, digest
+from .code import hashed, is_built_in, local_files, pinned
+from .components import Kind, everything, remove
+
+Sources = dict[str, tuple[Path, bytes]]
+"""By module name."""
 
 
 def load_plugins(files: Iterable[Path] = ()) -> None:
@@ -32,6 +36,41 @@ def load_plugins(files: Iterable[Path] = ()) -> None:
             ]
             where = f"{frames[-1].filename}, line {frames[-1].lineno}" if frames else path
             raise HarnessError(f"The plugin failed to load ({where}). {describe(error)}") from error
+
+
+def sources() -> Sources:
+    """The user's modules, for a process that cannot read their files. A main script is pickled instead."""
+    names = {path.name for path in hashed}
+    files = {
+        name: vars(module).get("__file__")
+        for name, module in sys.modules.items()
+        if isinstance(module, ModuleType)
+    }
+    paths = {name: Path(file).resolve() for name, file in files.items() if file and Path(file).name in names}
+    return {
+        name: (path, hashed[path])
+        for name, path in (paths | _finder.modules).items()
+        if path in hashed and name not in ("__main__", "__mp_main__")
+    }
+
+
+def adopt(modules: Sources) -> None:
+    """Make another process's `sources` importable here."""
+    for name, (path, source) in modules.items():
+        _finder.modules[name], pinned[path] = path, source
+    _finder.install()
+
+
+def built_in_digest() -> str:
+    """Two processes with the same one compute the same results under the same keys."""
+    built_in = [
+        each for kind in get_args(Kind) for each in everything(kind).values() if is_built_in(each.function)
+    ]
+    return digest(
+        version("adversarial-harness"),
+        VERSIONS,
+        {f"{each.kind} {each.name}": each.code.digest for each in built_in},
+    )
 
 
 @cache
@@ -57,8 +96,7 @@ def _load_file(path: Path) -> None:
         name = ".".join(file.relative_to(path.parent).with_suffix("").parts).removesuffix(".__init__")
         _finder.modules[name] = file
         sys.modules.pop(name, None)
-    if _finder not in sys.meta_path:
-        sys.meta_path.insert(0, _finder)
+    _finder.install()
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
     # The file's own name could be that of any other module.
@@ -77,6 +115,10 @@ class _PinnedLoader(SourceFileLoader):
 class _PinnedFinder(MetaPathFinder):
     def __init__(self) -> None:
         self.modules: dict[str, Path] = {}
+
+    def install(self) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None

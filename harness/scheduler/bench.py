@@ -1,7 +1,8 @@
-"""A selection's images as they lie in the store, and the loop that takes them through a job."""
+"""A selection's images as they lie in the store, and the orders that take them through a job."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 
 from sqlalchemy import exists, select
 
@@ -9,7 +10,7 @@ from ..data.selection import Sample, Selection, check_each
 from ..errors import HarnessError, some
 from ..store import schema
 from ..store.ledger import Ledger
-from .executor import Chunk, Executor
+from .executor import Chunk, Execute, Order
 from .jobs import Job, Picture, Result
 
 log = logging.getLogger(__name__)
@@ -23,19 +24,19 @@ class Bench:
         self,
         selection: Selection,
         ledger: Ledger,
-        executor: Executor,
+        execute: Execute,
         batch_size: int,
         clean_record: Mapping[str, object],
     ) -> None:
         self.selection = selection
         self.ledger = ledger
         self.workspace = ledger.workspace
-        self._executor = executor
+        self._execute = execute
         self._batch_size = batch_size
         self.samples: dict[int, Sample] = {}
         """By id in the store, in the selection's order."""
         self.clean_images: dict[int, str] = {}
-        self._partners: dict[int, str] = {}
+        self.partners: dict[int, str] = {}
         self.clean = self._admit(clean_record)
 
     def _admit(self, clean_record: Mapping[str, object]) -> int:
@@ -64,7 +65,7 @@ class Bench:
         paired = select(schema.samples.c.id, schema.samples.c.partner).where(
             schema.samples.c.partner.is_not(None)
         )
-        self._partners = {row.id: row.partner for row in ledger.rows(paired)}
+        self.partners = {row.id: row.partner for row in ledger.rows(paired)}
         if undetected := [sample.id for sample in selection.samples if ids[sample.key] not in self.samples]:
             if not self.samples:
                 raise HarnessError(
@@ -84,7 +85,7 @@ class Bench:
             if number in images:
                 row, image = images[number]
                 clean = read(self.clean_images[number]) if with_clean else b""
-                partner = read(self._partners[number]) if sample.partner else b""
+                partner = read(self.partners[number]) if sample.partner else b""
                 yield Picture(
                     row, sample.id, sample.identity, sample.label, sample.target, read(image), clean, partner
                 )
@@ -92,27 +93,44 @@ class Bench:
     def count(self, images: Images) -> int:
         return len(images.keys() & self.samples.keys())
 
-    def run(
-        self, job: Job, pictures: Iterable[Picture], advance: Callable[[int], None], most: int | None = None
-    ) -> Iterator[Chunk]:
-        """Each chunk's results, with any new image already written and named under "image"."""
-        for chunk in self._executor.run(job, pictures, min(self._batch_size, most or self._batch_size)):
-            yield [(picture, self._written(result)) for picture, result in chunk]
-            advance(len(chunk))
+    def order(
+        self,
+        label: str,
+        job: Job,
+        lookups: Iterable[Callable[[], Images]],
+        commit: Callable[[Chunk], None],
+        most: int | None = None,
+        read: Callable[[Images], Iterator[Picture]] | None = None,
+    ) -> Order:
+        """Each lookup is made twice, to count and then to work, so that a grid's names are never all held.
+
+        `commit` gets each batch with any new image already written, and named under "image".
+        """
+        size = min(self._batch_size, most or self._batch_size)
+        counts = {lookup: count for lookup in lookups if (count := self.count(lookup()))}
+
+        def batches() -> Iterator[list[Picture]]:
+            for lookup, count in counts.items():
+                pictures = islice((read or self.pictures)(lookup()), count)
+                while batch := list(islice(pictures, size)):
+                    yield batch
+
+        def written(chunk: Chunk) -> None:
+            commit([(picture, self._written(result)) for picture, result in chunk])
+
+        return Order(label, job, sum(counts.values()), batches(), written)
+
+    def run(self, orders: Iterable[Order]) -> None:
+        self._execute(order for order in orders if order.count)
 
     def unjudged(self, method: int, victim: int, defense: int, purified: bool) -> Images:
         """What the victim has yet to see of the method: the defense's images if it makes any."""
         answered = schema.predicted_by(victim, defense) & schema.predictions.c.error.is_(None)
         return self.ledger.images(method, defense if purified else None, ~exists().where(answered))
 
-    def judge(
-        self, job: Job, victim: int, defense: int, images: Images, advance: Callable[[int], None]
-    ) -> None:
-        for chunk in self.run(job, self.pictures(images), advance):
-            rows = [
-                {"example_id": p.row, "victim_id": victim, "defense_id": defense, **row} for p, row in chunk
-            ]
-            self.ledger.record(schema.predictions, rows)
+    def store_predictions(self, victim: int, defense: int, chunk: Chunk) -> None:
+        rows = [{"example_id": p.row, "victim_id": victim, "defense_id": defense, **row} for p, row in chunk]
+        self.ledger.record(schema.predictions, rows)
 
     def _written(self, result: Result) -> Result:
         return {**result, "image": self.workspace.write_image(result["png"])} if "png" in result else result

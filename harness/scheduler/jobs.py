@@ -45,8 +45,12 @@ class Picture(NamedTuple):
 
 
 class Job(Protocol):
+    @property
+    def models(self) -> tuple[str, ...]:
+        """Names for what it loads. A worker that has run a job with the same ones probably holds them."""
+
     def prepare(self, loader: Loader) -> Work:
-        """Load what is needed. An error here stops the run; one in the work fails only images."""
+        """Load what is needed. An error here fails every image."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,10 @@ class Generate:
     method: Method
     seed: int
     eot: int | None
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return tuple(each.key for each in (*self.method.surrogate, *self.method.attack.priors.values()))
 
     def prepare(self, loader: Loader) -> Work:
         attack, device = self.method.spec, loader.hardware.device
@@ -105,6 +113,8 @@ class Generate:
 class Adopt:
     """Imported images need only their distortion measured."""
 
+    models = ()
+
     def prepare(self, loader: Loader) -> Work:
         def adopt(picture: Picture) -> Result:
             if not picture.png:
@@ -120,6 +130,10 @@ class Adopt:
 class Defend:
     chain: Chain
     seed: int
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.chain.name,)
 
     def prepare(self, loader: Loader) -> Work:
         transforms = loader.transforms(self.chain)
@@ -139,6 +153,10 @@ class Judge:
     victim: Setting
     chain: Chain
     seed: int
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.victim.key,)
 
     def prepare(self, loader: Loader) -> Work:
         model = loader.victim(self.victim)
@@ -173,6 +191,10 @@ class Measure:
 
     network: type[nn.Module]
     paired: bool = False
+
+    @property
+    def models(self) -> tuple[str, ...]:
+        return (self.network.__name__,)
 
     def prepare(self, loader: Loader) -> Work:
         network, device = loader.metric(self.network), loader.hardware.device

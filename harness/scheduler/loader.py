@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -23,6 +24,7 @@ from ..models.hardware import Hardware
 from ..models.model import Model
 from ..models.surrogate import Surrogate
 from ..models.tuning import tune, tune_for_gradients, tune_prior
+from ..models.weights import Checkpoint
 from ..pixels import from_bytes
 from ..progress import progress
 from ..registry.components import compare_pairs
@@ -32,25 +34,37 @@ from .settings import Setting
 Module = TypeVar("Module", bound=nn.Module)
 
 
+@dataclass
+class Facts:
+    """What the driver has settled, so that every worker's victims are the same ones. Keyed by setting."""
+
+    classes: tuple[str, ...] | None = None
+    calibrations: dict[str, dict[str, float]] = field(default_factory=dict)
+    """Each Embedder's threshold. One that the store has is put here, and not measured again."""
+    states: dict[str, str] = field(default_factory=dict)
+
+
 class Loader:
-    def __init__(self, hardware: Hardware, selection: Selection | None = None) -> None:
+    def __init__(
+        self, hardware: Hardware, selection: Selection | None = None, elsewhere: bool = False
+    ) -> None:
+        """`elsewhere` says that checkpoints were located by another process, perhaps on another machine."""
         self.hardware = hardware
-        self.calibrations: dict[Setting, dict[str, float]] = {}
-        """Each Embedder's threshold. One that the store has is put here, and not measured again."""
+        self.facts = Facts(selection.dataset.classes if selection else None)
         self._selection = selection
+        self._fetch = cache(Checkpoint.fetch_again) if elsewhere else Checkpoint.fetch
         self._cache: dict[tuple[object, ...], _Loaded] = {}
-        self._states: dict[Setting, str] = {}
 
     def victim(self, setting: Setting) -> Model:
-        model = self._model(setting)
-        if isinstance(model, Embedder) and self._selection and setting not in self.calibrations:
-            self.calibrations[setting] = self._calibrate(model, setting.name, self._selection)
-        if isinstance(model, Embedder) and setting in self.calibrations:
-            model.threshold = self.calibrations[setting]["threshold"]
+        model, calibrations = self._model(setting), self.facts.calibrations
+        if isinstance(model, Embedder) and self._selection and setting.key not in calibrations:
+            calibrations[setting.key] = self._calibrate(model, setting.name, self._selection)
+        if isinstance(model, Embedder) and setting.key in calibrations:
+            model.threshold = calibrations[setting.key]["threshold"]
         return model
 
     def _model(self, setting: Setting) -> Model:
-        classes = self._selection.dataset.classes if self._selection else None
+        classes = self.facts.classes
 
         def load() -> Model:
             with _loading(setting.name):
@@ -64,15 +78,15 @@ class Loader:
                     raise Unusable("An Embedder, and nothing else, is registered with pairs=True.")
                 if not setting.checkpoints:
                     state = _state_digest(model)
-                    if self._states.setdefault(setting, state) != state:
-                        raise Unusable("Its weights changed during the run.")
+                    if self.facts.states.setdefault(setting.key, state) != state:
+                        raise Unusable("Its weights differ from one load to the next.")
                 model.module.to(model.dtype)
                 model = tune(model.to(self.hardware.device))
                 if isinstance(model, Classifier):
                     match_classes(model, classes)
                 return model
 
-        return self._cached(("victim", setting), load)
+        return self._cached(("victim", setting.key), load)
 
     @torch.no_grad()
     def _calibrate(self, model: Embedder, name: str, selection: Selection) -> dict[str, float]:
@@ -93,9 +107,9 @@ class Loader:
 
     def state(self, setting: Setting) -> str:
         """A digest of the weights of a victim that names no checkpoint."""
-        if setting not in self._states:
+        if setting.key not in self.facts.states:
             self._model(setting)
-        return self._states[setting]
+        return self.facts.states[setting.key]
 
     def identity(self, victim: Setting) -> str:
         """A digest of its code, parameters and weights."""
@@ -127,7 +141,7 @@ class Loader:
                 )
             return Surrogate(models)
 
-        return self._cached(("surrogate", *members), load)
+        return self._cached(("surrogate", *(each.key for each in members)), load)
 
     def prior(self, setting: Setting) -> Prior:
         def load() -> Prior:
@@ -146,7 +160,7 @@ class Loader:
 
     def arguments(self, setting: Setting) -> dict[str, Any]:
         """What its function is called with: local paths for checkpoints, and loaded priors."""
-        paths = {name: checkpoint.fetch() for name, checkpoint in setting.checkpoints.items()}
+        paths = {name: self._fetch(checkpoint) for name, checkpoint in setting.checkpoints.items()}
         return {
             **setting.values,
             **paths,

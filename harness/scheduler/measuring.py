@@ -1,18 +1,19 @@
 """The metrics that need weights, computed on request."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from sqlalchemy import select
 from torch import Tensor, nn
 
 from ..errors import HarnessError, Unusable
-from ..progress import progress
 from ..quality import SET_METRICS, Dino, Lpips
 from ..store import schema
 from ..store.ledger import Trial
 from .bench import Bench, Images
+from .executor import Chunk
 from .jobs import Measure
 
 log = logging.getLogger(__name__)
@@ -53,9 +54,11 @@ class Measuring:
         if not self.bench.count(waiting):
             return
         if metric == "lpips":
-            values = dict(self._run(Measure(Lpips, paired=True), waiting))
+            values = self._run(Measure(Lpips, paired=True), waiting)
         else:
-            made, clean = self._features_of(Dino, trial.method), self._features_of(Dino, self._clean)
+            whole = self.bench.count(waiting) == self.bench.count(self.ledger.images(trial.method))
+            made = self._features_of(Dino, trial.method) if whole else self._run(Measure(Dino), waiting)
+            clean = self._features_of(Dino, self._clean)
             values = {
                 sample: 1 - torch.cosine_similarity(made[sample], clean[sample], dim=0) for sample in made
             }
@@ -83,16 +86,27 @@ class Measuring:
 
     def _features_of(self, network: type[nn.Module], method: int) -> dict[int, Tensor]:
         if (network, method) not in self._features:
-            self._features[network, method] = dict(self._run(Measure(network), self.ledger.images(method)))
+            self._features[network, method] = self._run(Measure(network), self.ledger.images(method))
         return self._features[network, method]
 
-    def _run(self, job: Measure, images: Images) -> Iterator[tuple[int, Tensor]]:
+    def _run(self, job: Measure, images: Images) -> dict[int, Tensor]:
+        """By sample."""
+        values = {}
+
+        def commit(chunk: Chunk) -> None:
+            for picture, result in chunk:
+                if "fatal" in result:
+                    raise Unusable(result["error"])
+                if "error" in result:
+                    raise HarnessError(
+                        f"{job.network.__name__} cannot measure {picture.id}. {result['error']}"
+                    )
+                values[picture.row] = torch.tensor(result["value"])
+
         by_sample = {sample: (sample, image) for sample, (_, image) in images.items()}
-        with progress(f"Measuring with {job.network.__name__}", self.bench.count(images)) as advance:
-            for chunk in self.bench.run(job, self.bench.pictures(by_sample, with_clean=job.paired), advance):
-                for picture, result in chunk:
-                    if "error" in result:
-                        raise HarnessError(
-                            f"{job.network.__name__} cannot measure {picture.id}. {result['error']}"
-                        )
-                    yield picture.row, torch.tensor(result["value"])
+        label, read = (
+            f"Measuring with {job.network.__name__}",
+            partial(self.bench.pictures, with_clean=job.paired),
+        )
+        self.bench.run([self.bench.order(label, job, [lambda: by_sample], commit, read=read)])
+        return values

@@ -10,13 +10,13 @@ from typing import Any
 from .. import registry
 from ..data.selection import Selection, View, select
 from ..errors import HarnessError, Unusable
-from ..models.hardware import Hardware
 from ..registry import Attack, Victim
 from ..registry.components import compare_pairs
 from .defenses import NONE, Chain, plan_chains
 from .plan import Imported, Method, Plan
 from .request import Request
 from .settings import Configurator, Setting
+from .site import Site
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +24,14 @@ MOST_CELLS = 100_000
 _EOT_DRAWS = {"small": 4, "paper": 20}
 
 
-def make_plan(request: Request, imports: Mapping[tuple[str, str], Imported], workspace: Path) -> Plan:
+def make_plan(
+    request: Request, imports: Mapping[tuple[str, str], Imported], workspace: Path, site: Site
+) -> Plan:
     """`imports` holds what has been imported, by name and by the source of its dataset."""
     registry.load_plugins(request.plugin)
-    hardware = Hardware.choose(request.device, request.precision, request.batch_size)
-    preset = request.preset or hardware.preset
     selection = _select(request)
+    hardware = site.hardware(request)
+    preset = request.preset or hardware.preset
     configurator = Configurator(request.set, preset)
     defenses = list(plan_chains(request.defenses, configurator, selection, workspace))
     if request.adaptive and not any(chain.parts for chain in defenses):

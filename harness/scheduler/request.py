@@ -83,6 +83,8 @@ class Request(BaseModel):
     device: str | None = None
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     batch_size: Annotated[int, Field(ge=1)] | None = None
+    workers: Annotated[int, Field(ge=1)] | None = None
+    cluster: str | None = None
     allow_low_accuracy: bool = False
     plugin: Annotated[list[Path], BeforeValidator(_listed)] = []
     set: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(parse_sweeps)] = {}

@@ -2,16 +2,16 @@
 
 import logging
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 
 from scipy.special import bdtr
 from sqlalchemy import select
 
 from ..errors import HarnessError, Unusable
-from ..progress import progress
 from ..store import schema
 from ..tasks.classification import Classification
-from .bench import Bench
+from .bench import Bench, Images
 from .defenses import NONE, Chain
 from .jobs import Judge
 from .loader import Loader
@@ -74,10 +74,10 @@ class Screening:
         known = self.ledger.rows(select(schema.victims).where(schema.victims.c.key == record["key"]))
         if known:
             facts = {name: known[0]._mapping[name] for name in ("task", "classes", "calibration")}
-            self.loader.calibrations[model] = facts["calibration"]
+            self.loader.facts.calibrations[model.key] = facts["calibration"]
         else:
             loaded = self.loader.victim(model)
-            calibration = self.loader.calibrations.get(model, {})
+            calibration = self.loader.facts.calibrations.get(model.key, {})
             facts = {"task": loaded.task.name, "classes": loaded.classes or [], "calibration": calibration}
         if facts["task"] == Classification.name:
             self._classifiers.add(model)
@@ -99,10 +99,13 @@ class Screening:
             self.bench.clean,
         )
         first = dict(islice(self.bench.samples.items(), _SCREENED_IMAGES))
-        waiting = self.bench.unjudged(clean, victim, undefended, purified=False)
-        if waiting := {number: waiting[number] for number in first if number in waiting}:
-            with progress(f"Checking {model.name}", len(waiting)) as advance:
-                self.bench.judge(Judge(model, NONE, 0), victim, undefended, waiting, advance)
+
+        def waiting() -> Images:
+            unjudged = self.bench.unjudged(clean, victim, undefended, purified=False)
+            return {number: unjudged[number] for number in first if number in unjudged}
+
+        commit = partial(self.bench.store_predictions, victim, undefended)
+        self.bench.run([self.bench.order(f"Checking {model.name}", Judge(model, NONE, 0), [waiting], commit)])
         rows = self.ledger.rows(
             select(schema.examples.c.sample_id, *schema.predictions.c["answer", "correct"])
             .join(schema.predictions, schema.predicted_by(victim, undefended))

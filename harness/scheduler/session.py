@@ -20,8 +20,6 @@ from ..store.ledger import Ledger
 from ..store.workspace import NoResults, Workspace
 from .bench import Bench
 from .defenses import Chain
-from .executor import InProcess
-from .loader import Loader
 from .measuring import Measuring
 from .plan import Imported, Plan
 from .planner import make_plan
@@ -30,6 +28,7 @@ from .records import Records
 from .request import Request, read_requests
 from .screening import Screening
 from .settings import Setting
+from .site import Site
 from .stages import Stages
 
 log = logging.getLogger(__name__)
@@ -62,11 +61,12 @@ def run(
 
 
 def dry(requests: Sequence[Request], workspace: str | Path | None) -> pd.DataFrame:
-    ledger = _existing(workspace)
-    tables = []
-    for plan in _plans(requests, workspace):
-        _announce(plan)
-        tables.append(preview(plan, Records(plan, Loader(plan.hardware, plan.selection)), ledger))
+    ledger, tables = _existing(workspace), []
+    with Site() as site:
+        for plan in make_plans(requests, workspace, site):
+            _announce(plan)
+            loader, _ = site.equip(plan.request, plan.hardware, plan.selection)
+            tables.append(preview(plan, Records(plan, loader), ledger))
     return pd.concat(tables, ignore_index=True)
 
 
@@ -76,15 +76,16 @@ def execute(
     confirm: Callable[[str], bool] = lambda question: True,
 ) -> Results:
     """Every request is checked before the first one starts."""
-    plans = _plans(requests, workspace)
-    ledger = Ledger(Workspace(workspace, create=True))
-    runs = []
-    for plan in plans:
-        size = _announce(plan)
-        if size > ASK_ABOVE_BYTES and not confirm(f"Download {decimal(size)}?"):
-            raise HarnessError("Nothing was downloaded. Name fewer victims, or use --preset small.")
-        runs.append(_execute(plan, ledger))
-    return Results.load(ledger.workspace, runs)
+    with Site() as site:
+        plans, runs = make_plans(requests, workspace, site), []
+        ledger = Ledger(Workspace(workspace, create=True))
+        with ledger.workspace.writing():
+            for plan in plans:
+                size = _announce(plan)
+                if size > ASK_ABOVE_BYTES and not confirm(f"Download {decimal(size)}?"):
+                    raise HarnessError("Nothing was downloaded. Name fewer victims, or use --preset small.")
+                runs.append(_execute(plan, ledger, site))
+            return Results.load(ledger.workspace, runs)
 
 
 def raise_failures(results: Results) -> None:
@@ -105,11 +106,11 @@ def _existing(workspace: str | Path | None) -> Ledger | None:
     return None
 
 
-def _plans(requests: Sequence[Request], workspace: str | Path | None) -> list[Plan]:
+def make_plans(requests: Sequence[Request], workspace: str | Path | None, site: Site) -> list[Plan]:
     ledger = _existing(workspace)
     rows = ledger.rows(select(schema.imports).order_by(schema.imports.c.id)) if ledger else []
     imports = {(row.name, row.source): Imported(row.name, row.surrogate, row.images) for row in rows}
-    return [make_plan(request, imports, workspace_path(workspace)) for request in requests]
+    return [make_plan(request, imports, workspace_path(workspace), site) for request in requests]
 
 
 def _announce(plan: Plan) -> int:
@@ -126,10 +127,10 @@ def _announce(plan: Plan) -> int:
     return size
 
 
-def _execute(plan: Plan, ledger: Ledger) -> int:
-    loader = Loader(plan.hardware, plan.selection)
+def _execute(plan: Plan, ledger: Ledger, site: Site) -> int:
+    loader, execute = site.equip(plan.request, plan.hardware, plan.selection)
     records = Records(plan, loader)
-    bench = Bench(plan.selection, ledger, InProcess(loader), plan.hardware.batch_size, records.clean())
+    bench = Bench(plan.selection, ledger, execute, plan.hardware.batch_size, records.clean())
     for checkpoint in plan.downloads:
         checkpoint.fetch()
     victims = Screening(plan, records, loader, bench).run()

@@ -1,16 +1,17 @@
 """The stages of a run. Each asks the store what is missing, computes that, and commits it chunk by chunk."""
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from ..data.images import from_png
-from ..progress import progress
 from ..store import schema
 from ..store.ledger import Cell, Trial
 from ..store.packing import pack_ids
 from .bench import Bench, Images
 from .defenses import Chain
+from .executor import Chunk, Order
 from .jobs import Adopt, Defend, Generate, Judge, Picture
 from .plan import Imported, Method, Plan
 from .records import Records
@@ -70,89 +71,105 @@ class Stages:
         return trials
 
     def generate(self) -> None:
-        for source, trial in self.trials.items():
-            done = self.ledger.images(trial.method)
-            waiting = {n: (n, self.bench.clean_images[n]) for n in self.bench.samples if n not in done}
-            if not waiting:
-                continue
-            with progress(source.label, len(waiting)) as advance:
-                if isinstance(source, Imported):
-                    chunks = self.bench.run(Adopt(), self._imported(source, waiting), advance)
-                else:
-                    job = Generate(source, self.plan.request.seed, self.plan.request.eot)
-                    chunks = self.bench.run(
-                        job, self.bench.pictures(waiting), advance, source.spec.batch_size
-                    )
-                for chunk in chunks:
-                    owner = {"method_id": trial.method, "run_id": self.run}
-                    self.ledger.record(
-                        schema.examples, [{**owner, "sample_id": p.row, **row} for p, row in chunk]
-                    )
+        def waiting(method: int) -> Images:
+            done = self.ledger.images(method)
+            return {n: (n, self.bench.clean_images[n]) for n in self.bench.samples if n not in done}
 
-    def _imported(self, source: Imported, waiting: Images) -> Iterator[Picture]:
-        for picture in self.bench.pictures(waiting):
-            if picture.id not in source.images:
-                yield picture._replace(png=b"")
-                continue
-            png = self.bench.workspace.read_image(source.images[picture.id])
-            height, width, _ = from_png(png).shape
-            clean = self.plan.selection.view.png(self.bench.samples[picture.row].path, (width, height))
-            yield picture._replace(png=png, clean_png=clean or b"")
+        def commit(method: int, chunk: Chunk) -> None:
+            owner = {"method_id": method, "run_id": self.run}
+            self.ledger.record(schema.examples, [{**owner, "sample_id": p.row, **row} for p, row in chunk])
+
+        self.bench.run(
+            generating(
+                self.bench, self.plan, source, partial(waiting, trial.method), partial(commit, trial.method)
+            )
+            for source, trial in self.trials.items()
+        )
 
     def defend(self) -> None:
         """A purified image is computed once, for all victims and for every wrapper that follows it."""
+
+        def waiting(method: int, purifier: int) -> Images:
+            done = self.ledger.images(method, purifier)
+            return {
+                sample: image for sample, image in self.ledger.images(method).items() if sample not in done
+            }
+
+        def commit(purifier: int, chunk: Chunk) -> None:
+            rows = [{"example_id": p.row, "defense_id": purifier, **row} for p, row in chunk]
+            self.ledger.record(schema.defended, rows)
+
         for chain, defense in self.defenses.items():
             if not chain.transforms:
                 continue
             job = Defend(Chain(chain.transforms), self.plan.request.seed)
             (purifier,) = self.ledger.add(schema.defenses, [self.records.defense(job.chain)])
             methods = _methods(cell for cell in self.cells if cell.defense == defense)
-            if total := sum(self.bench.count(self._undefended(method, purifier)) for method in methods):
-                with progress(f"Defending with {job.chain.name}", total) as advance:
-                    for method in methods:
-                        pictures = self.bench.pictures(self._undefended(method, purifier))
-                        for chunk in self.bench.run(job, pictures, advance):
-                            rows = [{"example_id": p.row, "defense_id": purifier, **row} for p, row in chunk]
-                            self.ledger.record(schema.defended, rows)
+            lookups = (partial(waiting, method, purifier) for method in methods)
+            label = f"Defending with {job.chain.name}"
+            self.bench.run([self.bench.order(label, job, lookups, partial(commit, purifier))])
             if chain.wrapper:
                 self.ledger.share_defended(purifier, defense)
 
     def judge(self) -> None:
+        columns: dict[tuple[int, int], list[Cell]] = defaultdict(list)
+        for cell in self.cells:
+            columns[cell.victim, cell.defense].append(cell)
         # The last victims screened are the likeliest to be loaded still.
-        for model, victim in reversed(self.victims.items()):
-            own = [cell for cell in self.cells if cell.victim == victim]
-            work = [
-                (
-                    chain,
-                    defense,
-                    partial(self.bench.unjudged, method, victim, defense, bool(chain.transforms)),
-                )
-                for chain, defense in self.defenses.items()
-                for method in _methods(cell for cell in own if cell.defense == defense)
-            ]
-            if total := sum(self.bench.count(waiting()) for _, _, waiting in work):
-                with progress(f"Judging with {model.name}", total) as advance:
-                    for chain, defense, waiting in work:
-                        job = Judge(model, chain, self.plan.request.seed)
-                        self.bench.judge(
-                            job, victim, defense, waiting(), partial(self._advance, advance, own)
-                        )
+        self.bench.run(
+            self._judging(model, chain, columns[victim, defense])
+            for model, victim in reversed(self.victims.items())
+            for chain, defense in self.defenses.items()
+        )
 
-    def _advance(self, advance: Callable[[int], None], cells: Sequence[Cell], count: int) -> None:
-        advance(count)
-        if time.monotonic() > self._next_pack:
-            self.pack(cells)
+    def _judging(self, model: Setting, chain: Chain, cells: Sequence[Cell]) -> Order:
+        victim, defense = self.victims[model], self.defenses[chain]
+
+        def commit(chunk: Chunk) -> None:
+            self.bench.store_predictions(victim, defense, chunk)
+            self._stale[victim, defense] = cells
+            if time.monotonic() > self._next_pack:
+                self.pack([cell for column in self._stale.values() for cell in column])
+
+        label = f"Judging with {model.name}" + (f" under {chain.name}" if chain.parts else "")
+        lookups = (
+            partial(self.bench.unjudged, method, victim, defense, bool(chain.transforms))
+            for method in _methods(cells)
+        )
+        return self.bench.order(label, Judge(model, chain, self.plan.request.seed), lookups, commit)
 
     def pack(self, cells: Sequence[Cell] | None = None) -> None:
         """Bring the copies that reports read up to date."""
         started = time.monotonic()
+        self._stale: dict[tuple[int, int], Sequence[Cell]] = {}
         self.ledger.pack(self.cells if cells is None else cells, list(self.bench.samples))
         # Often enough for a leaderboard to follow, and at most a fiftieth of a large grid's time.
         self._next_pack = time.monotonic() + max(50 * (time.monotonic() - started), _SECONDS_BETWEEN_PACKS)
 
-    def _undefended(self, method: int, defense: int) -> Images:
-        done = self.ledger.images(method, defense)
-        return {sample: image for sample, image in self.ledger.images(method).items() if sample not in done}
+
+def generating(
+    bench: Bench,
+    plan: Plan,
+    source: Method | Imported,
+    waiting: Callable[[], Images],
+    commit: Callable[[Chunk], None],
+) -> Order:
+    """The order that makes this source's images of the samples that are waiting."""
+    if isinstance(source, Method):
+        job = Generate(source, plan.request.seed, plan.request.eot)
+        return bench.order(source.label, job, [waiting], commit, source.spec.batch_size)
+
+    def imported(images: Images) -> Iterator[Picture]:
+        for picture in bench.pictures(images):
+            if picture.id not in source.images:
+                yield picture._replace(png=b"")
+                continue
+            png = bench.workspace.read_image(source.images[picture.id])
+            height, width, _ = from_png(png).shape
+            clean = plan.selection.view.png(bench.samples[picture.row].path, (width, height))
+            yield picture._replace(png=png, clean_png=clean or b"")
+
+    return bench.order(source.label, Adopt(), [waiting], commit, read=imported)
 
 
 def _methods(cells: Iterable[Cell]) -> list[int]:

@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import JSON, ColumnElement, Row, Select, Table, case, func, literal, select, update
+from sqlalchemy import ColumnElement, Row, Select, Table, case, func, literal, select, update
 from sqlalchemy.dialects.sqlite import insert
 
-from .packing import Outcome, pack_metrics
+from .packing import Outcome, pack_metrics, unpack_ids
 from .schema import (
     METRICS,
+    among,
     cells,
     defended,
     defended_by,
@@ -17,6 +18,7 @@ from .schema import (
     predicted_by,
     predictions,
     samples,
+    selections,
     trials,
 )
 from .workspace import Workspace
@@ -48,8 +50,7 @@ class Ledger:
 
     def find(self, table: Table, keys: Sequence[str]) -> dict[str, int]:
         """The id of each key that is stored."""
-        wanted = func.json_each(literal(list(keys), type_=JSON)).table_valued("value")
-        query = select(table.c.key, table.c.id).where(table.c.key.in_(select(wanted.c.value)))
+        query = select(table.c.key, table.c.id).where(among(table.c.key, keys))
         return {row.key: row.id for row in self.rows(query)}
 
     def add(self, table: Table, rows: Sequence[Values]) -> list[int]:
@@ -148,6 +149,15 @@ class Ledger:
             after = in_order(trial.method, victim, defense)
             packed[cell] = {"outcomes": bytes(map(_paired, before(trial.baseline, victim, defense), after))}
         self.amend(cells, packed)
+
+    def repack(self) -> None:
+        """The same for every cell, after rows have been merged or removed."""
+        query = select(
+            cells.c.id, *trials.c["id", "method_id", "baseline_id"], *cells.c["victim_id", "defense_id"]
+        ).join(trials)
+        for selection, packed in self.rows(select(*selections.c["id", "samples"])):
+            rows = self.rows(query.where(trials.c.selection_id == selection))
+            self.pack([Cell(cell, Trial(*trial), v, d) for cell, *trial, v, d in rows], unpack_ids(packed))
 
 
 def _paired(clean: int, attacked: int) -> int:

@@ -1,5 +1,6 @@
 """The tables. A change here needs a migration, and REVISION must name it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from sqlalchemy import (
@@ -17,6 +18,9 @@ from sqlalchemy import (
     Text,
     UniqueConstraint,
     and_,
+    func,
+    literal,
+    select,
 )
 
 REVISION = "0001"
@@ -196,6 +200,11 @@ imports = _numbered(
     Column("surrogate", Text),
     _required("images", JSON),
 )
+
+
+def among(column: ColumnElement[Any], values: Iterable[int | str]) -> ColumnElement[bool]:
+    """IN, for more values than SQLite takes as parameters."""
+    return column.in_(select(func.json_each(literal(list(values), JSON)).table_valued("value").c.value))
 
 
 def predicted_by(victim: int, defense: int) -> ColumnElement[bool]:

@@ -1,19 +1,34 @@
 """Opening a workspace, and reading and writing its image files."""
 
+import errno
 import os
 import sqlite3
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
+from filelock import ReadWriteLock, Timeout
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
-from sqlalchemy.exc import DatabaseError, IntegrityError
+from sqlalchemy.exc import DatabaseError, IntegrityError, OperationalError
 
 from ..errors import HarnessError
 from ..keys import digest_bytes
 from . import DATABASE, workspace_path
 from .schema import REVISION
+
+_FULL = "What was stored is safe. Free some space, and the same command resumes."
+_UNWRITABLE = "Nothing was changed. Make the folder writable, or choose another --workspace."
+_CORRUPT = (
+    "It was left as it is. Restore a backup, or see what `sqlite3 results.db .recover` saves from a copy."
+)
+_ADVICE = {
+    "SQLITE_FULL": _FULL,
+    "SQLITE_READONLY": _UNWRITABLE,
+    "SQLITE_CANTOPEN": _UNWRITABLE,
+    "SQLITE_CORRUPT": _CORRUPT,
+    "SQLITE_NOTADB": _CORRUPT,
+}
 
 
 class NoResults(HarnessError):
@@ -25,7 +40,8 @@ class Workspace:
         self.path = workspace_path(path)
         file = self.path / DATABASE
         if create:
-            self.path.mkdir(parents=True, exist_ok=True)
+            with self._on_disk():
+                self.path.mkdir(parents=True, exist_ok=True)
         elif not file.is_file():
             raise NoResults(
                 f"There are no results in {self.path}. Start with `harness run`, or give --workspace."
@@ -41,7 +57,8 @@ class Workspace:
         if revision != REVISION:
             from .migrations import upgrade
 
-            upgrade(self.engine, file, revision)
+            with self._on_disk():
+                upgrade(self.engine, file, revision)
 
     @contextmanager
     def connect(self) -> Iterator[Connection]:
@@ -52,32 +69,73 @@ class Workspace:
         except IntegrityError:
             raise
         except DatabaseError as error:
-            raise HarnessError(f"{self.path / DATABASE} cannot be used: {error.orig}.") from error
+            code = getattr(error.orig, "sqlite_errorname", "")
+            advice = next((text for start, text in _ADVICE.items() if code.startswith(start)), "")
+            raise HarnessError(
+                f"{self.path / DATABASE} cannot be used: {error.orig}. {advice}".strip()
+            ) from error
+
+    @contextmanager
+    def writing(self, alone: bool = False) -> Iterator[None]:
+        """Runs and merges may overlap. Whatever removes rows or files must be `alone`."""
+        with self.connect() as connection:
+            if (verdict := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
+                raise HarnessError(f"{self.path / DATABASE} is corrupt ({verdict}). {_CORRUPT}")
+        with ExitStack() as held:
+            with self._on_disk():
+                lock = held.enter_context(
+                    closing(ReadWriteLock(self.path / "in-use.lock", is_singleton=False))
+                )
+                try:
+                    held.enter_context(lock.write_lock(0) if alone else lock.read_lock())
+                except Timeout as error:
+                    raise HarnessError(f"A run is using {self.path}. Try again when it has ended.") from error
+            yield
+
+    @contextmanager
+    def _on_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError, OperationalError) as error:
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            reason = getattr(error, "strerror", None) or getattr(error, "orig", error)
+            raise HarnessError(
+                f"{self.path} cannot be written: {reason}. {_FULL if full else _UNWRITABLE}"
+            ) from error
 
     def image_path(self, image: str) -> Path:
         return self.path / "images" / image[:2] / f"{image}.png"
+
+    def is_intact(self, image: str) -> bool:
+        path = self.image_path(image)
+        return path.is_file() and digest_bytes(path.read_bytes()) == image
 
     def read_image(self, image: str) -> bytes:
         path = self.image_path(image)
         if not path.is_file() or digest_bytes(png := path.read_bytes()) != image:
             raise HarnessError(
-                f"The stored image {path} is missing or damaged. Restore it, or use a new workspace."
+                f"The stored image {path} is missing or damaged. Run `harness verify --repair`."
             )
         return png
 
     def write_image(self, png: bytes) -> str:
         """Store the file whole or not at all, and return its name. Do this before a row names it."""
-        image = digest_bytes(png)
-        path = self.image_path(image)
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial = path.with_name(f"{uuid.uuid4().hex}.partial")
-            with partial.open("wb") as file:
-                file.write(png)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+        if not self.is_intact(image := digest_bytes(png)):
+            self.write_file(self.image_path(image), png)
         return image
+
+    def write_file(self, path: Path, content: bytes) -> None:
+        partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+        with self._on_disk():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                with partial.open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+                partial.replace(path)
+            finally:
+                partial.unlink(missing_ok=True)
 
 
 def _connect(file: Path) -> Engine:

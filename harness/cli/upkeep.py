@@ -1,0 +1,136 @@
+"""The commands that look after a workspace."""
+
+import shlex
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+
+from ..errors import HarnessError, some
+from ..text import aligned
+from . import options
+from .options import option
+from .running import requests_of
+
+if TYPE_CHECKING:
+    from ..scheduler.request import Request
+    from ..store.upkeep import Removal
+
+Yes = Annotated[
+    bool, option("Do not ask. Without a terminal, nothing is removed unless this is given.", None, "--yes")
+]
+
+
+def runs(
+    form: Annotated[Literal["table", "json", "csv"], option("[default: table]", None, "--format")] = "table",
+    workspace: options.Workspace = None,
+) -> None:
+    """List the runs, the latest first."""
+    from ..analysis import formats, provenance
+    from ..store.workspace import Workspace
+
+    table = provenance.runs(Workspace(workspace))
+    for column in ("started", "finished"):
+        table[column] = table[column].astype("datetime64[us]").dt.strftime("%Y-%m-%dT%H:%M:%SZ")
+    if form != "table":
+        print({"json": formats.to_json, "csv": formats.to_csv}[form](table))
+        return
+    shown = table[["id", "started", "status"]].assign(
+        command=table["command"].str.replace(r" --(size|set) .*", " …", regex=True)
+    )
+    print(*aligned([list(shown.columns), *shown.astype(str).to_numpy().tolist()], 4), sep="\n")
+
+
+def merge(
+    others: Annotated[list[Path], typer.Argument(metavar="OTHER_WORKSPACE…")],
+    workspace: options.Workspace = None,
+) -> None:
+    """Add other workspaces' results to this one. They are left as they are, and a repeat adds nothing."""
+    from ..store.merging import merge
+    from ..store.workspace import Workspace
+
+    for theirs in [Workspace(path) for path in others]:
+        runs, images, predictions, clashes = merge(Workspace(workspace, create=True), theirs)
+        _say(f"{theirs.path}: added {runs:,} runs, {images:,} images and {predictions:,} predictions.")
+        if clashes:
+            _say(f"{clashes:,} images differ from those here, which stay. Repeat the runs to judge them.")
+
+
+def delete(
+    numbers: Annotated[list[int], typer.Argument(metavar="RUN…", help="As `harness runs` lists them.")],
+    yes: Yes = False,
+    workspace: options.Workspace = None,
+) -> None:
+    """Remove runs, with the results and images that no other run asked for."""
+    from ..analysis import provenance
+    from ..store import schema
+    from ..store.upkeep import remove
+    from ..store.workspace import Workspace
+
+    store = Workspace(workspace)
+    if strangers := set(numbers).difference(provenance.runs(store)["id"]):
+        raise HarnessError(f"There is no run {min(strangers)}. `harness runs` lists them.")
+    remove(store, lambda: schema.requests.c.run_id.in_(numbers), lambda removal: _agreed(removal, yes))
+
+
+def prune(yes: Yes = False, workspace: options.Workspace = None) -> None:
+    """Remove the results that later versions have superseded, and files that nothing names."""
+    from ..analysis.superseded import superseded
+    from ..store.upkeep import remove
+    from ..store.workspace import Workspace
+
+    store = Workspace(workspace)
+    remove(store, lambda: superseded(store), lambda removal: _agreed(removal, yes))
+
+
+def _agreed(removal: "Removal", yes: bool) -> bool:
+    if not any(removal):
+        _say("There is nothing to remove.")
+        return False
+    runs, cells, predictions, files, size = removal
+    _say(
+        f"To remove: {runs:,} runs, {cells:,} cells, {predictions:,} predictions, "
+        f"and {files:,} files of {size / 1e6:,.1f} MB."
+    )
+    if not yes and not sys.stdin.isatty():
+        raise HarnessError("Nothing was removed. To go ahead, pass --yes.")
+    return yes or typer.confirm("This cannot be undone. Go ahead?", err=True)
+
+
+def verify(
+    context: typer.Context,
+    repair: Annotated[
+        bool,
+        option("Make lost images again, with the commands and plugins that made them.", None, "--repair"),
+    ] = False,
+    workspace: options.Workspace = None,
+) -> None:
+    """Check the database, and every image against its digest."""
+    from ..store.upkeep import lost_images
+    from ..store.workspace import Workspace
+
+    store = Workspace(workspace)
+    if (lost := lost_images(store)) and repair:
+        from ..scheduler import repairing
+
+        def parse(command: str) -> "Request":
+            run = context.find_root().command.commands["run"]  # type: ignore[attr-defined]
+            return requests_of(run.make_context("run", shlex.split(command)[2:]))[0]
+
+        with redirect_stdout(sys.stderr):
+            changed = repairing.repair(store, lost, parse)
+        before, lost = len(lost), lost_images(store)
+        _say(f"Made {before - len(lost):,} of {before:,} lost images again.")
+        if changed:
+            _say(f"{changed:,} have other pixels than before. Repeat their runs to judge them.")
+    if lost:
+        advice = "Restore them, import them again, or delete their runs" if repair else "Try --repair"
+        _say(f"{len(lost):,} images are missing or damaged: {some(sorted(lost), 3)}. {advice}.")
+        raise typer.Exit(1)
+    _say(f"{store.path} is whole.")
+
+
+def _say(text: str) -> None:
+    print(text, file=sys.stderr)

@@ -1,0 +1,149 @@
+"""Ray on loopback: the same results as in one process, whatever happens to the workers."""
+
+import ipaddress
+import os
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+from harness import HarnessError, WorkFailed
+from harness.cluster import connection
+from harness.cluster.backlog import Backlog
+from harness.errors import Unusable
+from harness.models.weights import Weights, locate
+from harness.scheduler import session
+from harness.scheduler.executor import Order
+
+COUNTS = ["attack", "victim", "defense", "images", "failed", "clean_correct", "flipped"]
+MORTAL = """
+import os, pathlib, signal
+
+@harness.attack("mortal")
+def mortal(batch, surrogate, *, folder: str, poison: str = ""):
+    from mortal_helper import ROLL
+
+    if "red/red1" in batch.ids and not os.path.exists(mark := f"{folder}/killed"):
+        pathlib.Path(mark).touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    if poison in batch.ids:
+        os._exit(1)
+    pathlib.Path(f"{folder}/worker-{os.getpid()}").touch()
+    return batch.images.roll(ROLL, 1)
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_token(monkeypatch):
+    """Otherwise Ray would write one in the home folder."""
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "only-for-these-tests")
+
+
+def images(workspace):
+    return sorted(path.name for path in Path(workspace).rglob("*.png"))
+
+
+def test_two_nodes_give_the_same_images_and_counts_though_a_worker_is_killed(
+    run, plugin, tmp_path, monkeypatch, capsys
+):
+    plugin("ROLL = 1", "mortal_helper.py")
+    source = plugin(MORTAL)
+    options = {"victims": "toys", "defenses": "none,jitter+rp", "batch_size": 2, "plugin": [source]}
+    options |= {"attack": "mortal,pgd", "set": {"mortal.folder": str(tmp_path), "pgd.epsilon": 6 / 255}}
+    execute = session._execute
+
+    def without_the_files(*arguments):
+        """Workers must not need the driver's disk."""
+        source.rename("hidden"), Path("mortal_helper.py").rename("hidden-helper")
+        return execute(*arguments)
+
+    with connection.private(), monkeypatch.context() as patch:
+        patch.setattr(session, "_execute", without_the_files)
+        cluster = Cluster()
+        try:
+            for _ in range(2):
+                cluster.add_node(num_cpus=1)
+            spread = run(**options, cluster=cluster.address, workspace="spread")
+        finally:
+            cluster.shutdown()
+    assert "A worker died" in capsys.readouterr().err
+
+    Path("hidden").rename(source), Path("hidden-helper").rename("mortal_helper.py")
+    assert spread[COUNTS].equals(run(**options, workspace="alone")[COUNTS])
+    assert images("spread") == images("alone")
+    assert not ray.is_initialized()
+
+
+def test_local_workers_stay_on_loopback_and_an_image_that_kills_them_fails_alone(
+    run, plugin, tmp_path, monkeypatch
+):
+    plugin("ROLL = 1", "mortal_helper.py")
+    (tmp_path / "killed").touch()
+    seen, shutdown = [], ray.shutdown
+
+    def look():
+        for child in psutil.Process().children(recursive=True):
+            seen.append(
+                (" ".join(child.cmdline()), child.environ().get("RAY_AUTH_MODE"), child.net_connections())
+            )
+        shutdown()
+
+    monkeypatch.setattr(ray, "shutdown", look)
+    settings = {"mortal": {"folder": str(tmp_path), "poison": "red/red1"}}
+    with pytest.raises(WorkFailed, match=r"its worker died.*1 images, such as red/red1") as raised:
+        run("mortal", plugin=[plugin(MORTAL)], set=settings, workers=1, batch_size=4)
+    assert raised.value.results[["images", "failed", "flipped"]].to_numpy().tolist() == [[11, 1, 11]]
+    assert not (tmp_path / f"worker-{os.getpid()}").exists()
+
+    assert [mode for command, mode, _ in seen if "gcs_server" in command.split(" ")[0]] == ["token"]
+    assert not [command for command, _, _ in seen if "dashboard/dashboard.py" in command]
+    addresses = {
+        ipaddress.ip_address(end.ip)
+        for *_, sockets in seen
+        for each in sockets
+        for end in (each.laddr, each.raddr)
+        if end
+    }
+    assert {(getattr(each, "ipv4_mapped", None) or each).is_loopback for each in addresses} == {True}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "workers", "device", "expected"),
+    [
+        ([{"CPU": 16}], 3, None, (3, 5, 0)),
+        ([{"CPU": 8}, {"CPU": 4}, {}], None, None, (2, 4, 0)),
+        ([{"CPU": 4}, {"CPU": 32, "GPU": 8}, {"CPU": 16, "GPU": 2}], None, None, (10, 4, 1)),
+        ([{"CPU": 32, "GPU": 8}], 2, "cpu", (2, 16, 0)),
+        ([{"CPU": 32, "GPU": 2}], 3, None, "3 workers need GPUs of their own, and Ray has 2"),
+    ],
+)
+def test_workers_get_a_gpu_each_or_equal_cores(monkeypatch, nodes, workers, device, expected):
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": each} for each in nodes])
+    if isinstance(expected, str):
+        with pytest.raises(HarnessError, match=expected):
+            connection.divide(workers, device)
+    else:
+        assert connection.divide(workers, device) == expected
+
+
+def test_work_goes_to_the_worker_that_holds_its_model():
+    def order(model, count):
+        return Order(model, SimpleNamespace(models=(model,)), count, iter([[n] for n in range(count)]), print)
+
+    backlog = Backlog([order("small", 1), order("large", 3), order("small", 1), order("idle", 2)])
+    taken = [backlog.take([("large",), ("small",)], Counter()).order.label for _ in range(3)]
+    assert taken == ["small", "small", "large"]
+    assert backlog.take([], Counter({("large",): 1})).order.label == "idle"
+
+
+def test_a_worker_refuses_local_weights_that_are_not_the_drivers(tmp_path):
+    (file := tmp_path / "weights.pt").write_bytes(b"one")
+    checkpoint = locate(str(file), Weights())
+    assert checkpoint.fetch_again() == file
+    file.write_bytes(b"two")
+    with pytest.raises(Unusable, match="Copy it to every node"):
+        checkpoint.fetch_again()
