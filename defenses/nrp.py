@@ -14,6 +14,7 @@ from torch.nn import functional as F
 import harness
 from harness.models.auxiliary import loaded
 from harness.models.hardware import Hardware
+from harness.models.weights import file_in
 from harness.pixels import gradient, linf_ball
 from harness.progress import progress
 
@@ -119,7 +120,7 @@ for name, file in (("nrp", "NRP.pth"), ("nrp-resg", "NRP_resG.pth")):
 def _perceiver(model: str, weights: Path, stage: int, device: torch.device) -> Callable[[Tensor], Tensor]:
     import timm
 
-    file = weights / "model.safetensors" if weights.is_dir() else weights
+    file = file_in(weights, "model.safetensors")
     options: dict[str, Any] = {
         "features_only": True,
         "out_indices": [stage],

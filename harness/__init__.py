@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .models.model import Model as Model
     from .models.surrogate import Surrogate as Surrogate
     from .models.weights import Weights as Weights
+    from .papers.comparing import compare as compare
     from .registry import attack as attack
     from .registry import defense as defense
     from .registry import prior as prior
@@ -46,6 +47,7 @@ _HOMES = {
     "Weights": ".models.weights",
     "WorkFailed": ".errors",
     "attack": ".registry",
+    "compare": ".papers.comparing",
     "defense": ".registry",
     "prior": ".registry",
     "report": ".analysis.report",

@@ -3,7 +3,7 @@
 import pandas as pd
 import streamlit as st
 
-from harness.analysis.published import published_tables
+from harness.papers.published import published_tables
 
 from .widgets import choose, download
 
@@ -15,7 +15,7 @@ def show() -> None:
         "with the other pages: the images and checkpoints differ, and their rates appear to include images "
         "that were wrong before any attack."
     )
-    tables = {f"{each.paper}, {each.title}": each for each in published_tables()}
+    tables = {f"{each.paper}, {each.title}": each for each in published_tables() if each.rows}
     chosen = tables[choose("Table", list(tables), "table")]
     st.text(chosen.note)
     figures = chosen.figures.map(lambda value: "–" if pd.isna(value) else str(value))

@@ -30,7 +30,7 @@ def show() -> None:
         table(failures, {"stage": "Stage", "image": "Image", "error": "Cause"})
     st.subheader("Provenance")
     facts = {**run["provenance"], **run["provenance"]["libraries"]}
-    st.text(" · ".join(f"{name} {value}" for name, value in facts.items() if not isinstance(value, dict)))
+    st.text(" · ".join(f"{name} {value}" for name, value in facts.items() if isinstance(value, str | int)))
     if results.cells.empty:
         return
     table(provenance.components(results), {"name": "Component", "code": "Code digest", "weights": "Weights"})

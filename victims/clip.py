@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import harness
 from harness.keys import digest
-from harness.models.weights import cache_folder
+from harness.models.weights import cache_folder, file_in
 
 _FILE = "open_clip_model.safetensors"
 
@@ -30,7 +30,7 @@ def zero_shot(
     """
     import open_clip
 
-    file = weights / _FILE if weights.is_dir() else weights
+    file = file_in(weights, _FILE)
     config = open_clip.get_pretrained_cfg(architecture, tag)
     # OpenAI's weights need QuickGELU, and open_clip only warns if the architecture's name lacks it.
     model = open_clip.create_model(

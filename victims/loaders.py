@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 import harness
 from harness.models.classes import imagenet_names
+from harness.models.weights import file_in
 
 Channels = tuple[float, float, float]
 
@@ -30,7 +31,7 @@ def timm_classifier(
     if model == _FOLDER:
         module: Any = timm.create_model(f"local-dir:{weights}", pretrained=True)
     else:
-        file = weights / "model.safetensors" if weights.is_dir() else weights
+        file = file_in(weights, "model.safetensors")
         # `custom_load` would read the file as the JAX original that some checkpoints came from.
         module = timm.create_model(
             model, pretrained=True, pretrained_cfg_overlay={"file": str(file), "custom_load": False}

@@ -11,6 +11,7 @@ from harness.attempts import Attempts
 from .regions import SEGMENTER, SegmenterFolder, segment
 
 _PERSON, _SKY, _WATER, _GRASS = [12], [2], [21, 26, 60, 109, 113, 128], [9]
+_FEWER = "The small preset has 200 trials instead of 1,000, so its shifts grow faster."
 _MOST = 127  # of Lab's a and b
 
 
@@ -20,8 +21,10 @@ _MOST = 127  # of Lab's a and b
     deviations=[
         "The segmenter is a Swin-T UPerNet, and not the authors' dilated ResNet-50.",
         "It stops when the true label is lost, where the authors stop when the prediction changes.",
+        _FEWER,
     ],
     defaults=SEGMENTER,
+    presets={"small": {"trials": 200}},
     groups=["colour"],
 )
 def colorfool(
@@ -39,7 +42,11 @@ def colorfool(
 
 @harness.attack(
     "chroma-shift",
-    deviations=["ColorFool's search with no segmenter, so no region is kept natural. It is not ColorFool."],
+    deviations=[
+        "ColorFool's search with no segmenter, so no region is kept natural. It is not ColorFool.",
+        _FEWER,
+    ],
+    presets={"small": {"trials": 200}},
     groups=["colour"],
 )
 def chroma_shift(batch: harness.Batch, surrogate: harness.Surrogate, *, trials: PositiveInt = 1000) -> Tensor:

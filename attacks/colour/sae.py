@@ -13,6 +13,8 @@ from harness.attempts import Attempts
 @harness.attack(
     "sae",
     paper="Hosseini and Poovendran, Semantic Adversarial Examples, CVPR Workshops 2018",
+    deviations=["The small preset has 200 trials instead of 1,000, so its shifts grow faster."],
+    presets={"small": {"trials": 200}},
     groups=["colour"],
 )
 def sae(batch: harness.Batch, surrogate: harness.Surrogate, *, trials: PositiveInt = 1000) -> Tensor:

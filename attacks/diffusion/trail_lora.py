@@ -45,7 +45,7 @@ def trail_lora(
     start: PositiveInt = 8,
     rounds: NonNegativeInt = 12,
     rank: PositiveInt = 8,
-    learning_rate: PositiveFloat = 2e-3,
+    learning_rate: PositiveFloat = 4e-3,
     distance_weight: NonNegativeFloat = 300.0,
     guidance_scale: NonNegativeFloat = 0.35,
     view: Literal["crop", "resize", "shuffle", "operators"] = "crop",

@@ -120,3 +120,7 @@ def to_csv(table: pd.DataFrame) -> str:
 
     texts = {str(name): values.map(cell) for name, values in table.items() if values.dtype.kind == "O"}
     return table.assign(**texts).to_csv(index=False, lineterminator="\n").removesuffix("\n")
+
+
+TEXT_FORMATS = {"table": to_text, "markdown": to_markdown, "latex": to_latex}
+DATA_FORMATS = {"json": to_json, "csv": to_csv}

@@ -8,9 +8,10 @@ import pandas as pd
 
 from ..errors import some
 from ..store.packing import Outcome
+from ..store.schema import METRICS
 from .rates import RATES, has
 from .results import Results, unpack
-from .statistics import ALPHA, Flags
+from .statistics import ALPHA, Flags, mean_defined
 
 _JUDGE = ["family", "targeted", "from_noise", "victim_id", "defense_id"]
 _NEEDED = ["cell", "outcomes", "outcomes_weak", "targeted", "attack_label", "victim_label", "defense_label"]
@@ -45,6 +46,12 @@ def _rivals(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
     cells = cells.assign(
         successes=[_hits(*each).sum() for each in zip(cells["outcomes"], cells["targeted"], strict=True)],
         epsilon=cells["trial_id"].map(trials.map(lambda params: params.get("epsilon", np.nan))),
+        gradients=cells["trial_id"].map(
+            {
+                trial: float(mean_defined(results.metrics(trial)[:, METRICS.index("gradients")]))
+                for trial in trials.index
+            }
+        ),
         steps=cells["trial_id"].map(trials.map(lambda params: params.get("steps", 1))),
         others=cells["trial_id"].map(
             trials.map(lambda params: json.dumps({**params, "epsilon": None}, sort_keys=True))
@@ -55,7 +62,9 @@ def _rivals(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
     def paired(strong: pd.DataFrame, weak: pd.DataFrame, *same: str) -> pd.DataFrame:
         shared = [*_JUDGE, *same]
         return strong.merge(
-            weak[list({*shared, "outcomes", "successes", "epsilon"})], on=shared, suffixes=("", "_weak")
+            weak[list({*shared, "outcomes", "successes", "epsilon", "gradients"})],
+            on=shared,
+            suffixes=("", "_weak"),
         )
 
     setting = ("attack", "others", "budget_label")
@@ -63,12 +72,13 @@ def _rivals(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
         "adaptive is weaker than oblivious",
         paired(white[white["adaptive"]], white[~white["adaptive"]], *setting, "surrogate"),
     )
-    one_step = bounded[
-        (bounded["attack"] == "fgsm") | bounded["params"].map(lambda params: params.get("steps") == 1)
-    ]
+    # An attack that has no `steps` takes one if it costs no more than one of its rival's.
+    single = paired(
+        bounded[bounded["steps"] > 1], bounded[bounded["steps"] == 1], "budget_label", "surrogate", "adaptive"
+    )
     yield (
         "one step beats many",
-        paired(bounded[bounded["steps"] > 1], one_step, "budget_label", "surrogate", "adaptive"),
+        single[single["gradients_weak"] * single["steps"] <= single["gradients"] + 0.5],
     )
     yield "transfer beats white-box", paired(white, cells[~cells["white_box"]], *setting, "adaptive")
     budgets = paired(bounded, bounded, "attack", "others", "surrogate", "adaptive")

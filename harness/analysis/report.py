@@ -9,16 +9,14 @@ import pandas as pd
 
 from ..errors import HarnessError, unknown
 from ..store.workspace import NoResults, Workspace
-from . import formats
 from .comparison import Comparison, comparisons
+from .formats import DATA_FORMATS, TEXT_FORMATS
 from .masking import masking_signs
 from .rates import RATES, Cap, Rate, cell_table
 from .results import Results
 from .sheets import BY_COMPARISON, Sheet, cell_sheets
 
 PAPER_TABLES = ("transfer", "defense", "quality")
-_TEXT_FORMATS = {"table": formats.to_text, "markdown": formats.to_markdown, "latex": formats.to_latex}
-_DATA_FORMATS = {"json": formats.to_json, "csv": formats.to_csv}
 
 Names = str | Sequence[str] | None
 
@@ -77,12 +75,12 @@ def report(workspace: str | Path | None = None, *, table: str = "cells", **scope
 def render(results: Results, form: str, tables: Names = None, scope: Scope | None = None) -> str:
     scope = scope or Scope()
     names = _split(tables) or (PAPER_TABLES if form == "latex" else ["cells"])
-    if form in _DATA_FORMATS:
+    if form in DATA_FORMATS:
         if len(names) > 1:
             raise HarnessError(f"{form} holds one table. Choose one with --table.")
-        return _DATA_FORMATS[form](_data(results, names[0], scope))
+        return DATA_FORMATS[form](_data(results, names[0], scope))
     sheets = [sheet for name in names for _, sheet in _sheets(results, name, scope, required=bool(tables))]
-    return "\n\n".join(map(_TEXT_FORMATS[form], sheets))
+    return "\n\n".join(map(TEXT_FORMATS[form], sheets))
 
 
 def _data(results: Results, table: str, scope: Scope) -> pd.DataFrame:

@@ -59,6 +59,19 @@ def report(
     print(render(scope.results(), form, table, scope))
 
 
+def compare(
+    name: Annotated[str, typer.Argument(metavar="CONFIG", help="One of the papers', such as trail-table-1.")],
+    form: options.Format = "table",
+    workspace: options.Workspace = None,
+) -> None:
+    """Set what a paper's config has measured beside what the paper reports."""
+    from ..analysis.formats import DATA_FORMATS, TEXT_FORMATS
+    from ..papers.comparing import comparison_sheet
+
+    sheet = comparison_sheet(name, workspace)
+    print(DATA_FORMATS[form](sheet.data) if form in DATA_FORMATS else TEXT_FORMATS[form](sheet))
+
+
 def figure(
     context: typer.Context,
     folder: Folder,

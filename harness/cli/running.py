@@ -73,7 +73,8 @@ def run(
         bool | None, option("Go on even if clean accuracy is near chance.", None, "--allow-low-accuracy")
     ] = None,
     config: Annotated[
-        Path | None, option("Take the options, or several runs, from a file.", "GRID.toml")
+        Path | None,
+        option("Take the options from a file, or from a paper's config such as trail-table-1.", "GRID.toml"),
     ] = None,
     dry_run: Annotated[bool, option("Print the plan and what is already stored.", None, "--dry-run")] = False,
     yes: Annotated[bool, option("Do not ask before a large download.", None, "--yes")] = False,
@@ -99,7 +100,7 @@ def run(
         else:
             results = session.execute(requests, workspace, confirm)
     if dry_run:
-        print({"json": formats.to_json, "csv": formats.to_csv}.get(form, plan_text)(plan))
+        print(formats.DATA_FORMATS.get(form, plan_text)(plan))
     else:
         print(render(results, form))
         session.raise_failures(results)

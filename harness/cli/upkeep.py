@@ -35,7 +35,7 @@ def runs(
     for column in ("started", "finished"):
         table[column] = table[column].astype("datetime64[us]").dt.strftime("%Y-%m-%dT%H:%M:%SZ")
     if form != "table":
-        print({"json": formats.to_json, "csv": formats.to_csv}[form](table))
+        print(formats.DATA_FORMATS[form](table))
         return
     shown = table[["id", "started", "status"]].assign(
         command=table["command"].str.replace(r" --(size|set) .*", " …", regex=True)

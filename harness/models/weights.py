@@ -117,6 +117,11 @@ def is_on_disk(location: str, weights: Weights) -> bool:
     return False
 
 
+def file_in(checkpoint: Path, name: str) -> Path:
+    """A hub checkpoint is a folder. A local one may be that, or the file itself."""
+    return checkpoint / name if checkpoint.is_dir() else checkpoint
+
+
 def cache_folder() -> Path:
     return Path(pooch.os_cache("adversarial-harness"))
 

@@ -133,5 +133,5 @@ class Records:
             "python": platform.python_version(),
             "libraries": {name: version(name) for name in _LIBRARIES},
             "numerics": VERSIONS,
-            **self._request.model_dump(include={"preset", "precision", "seed", "batch_size"}),
+            **self._request.model_dump(include={"config", "preset", "precision", "seed", "batch_size"}),
         }

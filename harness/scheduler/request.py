@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from ..data.images import MOST_PIXELS_A_SIDE
 from ..errors import HarnessError, unknown
+from ..papers import CONFIGS
 
 EXTRA_METRICS = ("lpips", "dino", "fid", "kid", "fd-dino")
 
@@ -89,6 +90,9 @@ class Request(BaseModel):
     plugin: Annotated[list[Path], BeforeValidator(_listed)] = []
     set: Annotated[dict[str, Annotated[list[Any], Field(min_length=1)]], BeforeValidator(parse_sweeps)] = {}
 
+    config: str | None = None
+    """The name of the config that it came from."""
+
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Request":
         for name in options.keys() - cls.model_fields.keys():
@@ -106,6 +110,8 @@ class Request(BaseModel):
     def command(self) -> str:
         words = ["harness", "run"]
         for name, value in self:
+            if name == "config":
+                continue
             if name == "set":
                 arguments = [f"{key}={','.join(map(_spell, values))}" for key, values in value.items()]
             elif name == "plugin":
@@ -146,14 +152,23 @@ def read_requests(config: Path | None, options: Mapping[str, Any]) -> list[Reque
     given = {name: value for name, value in options.items() if value is not None}
     if config is None:
         return [Request.of(given)]
+    config = config if config.exists() else CONFIGS.get(str(config), config)
     try:
         shared = tomllib.loads(config.read_text("utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise HarnessError(f"The config {config} cannot be read as UTF-8 TOML: {error}") from error
+        papers = (
+            f" The papers' own are: {', '.join(CONFIGS)}." if isinstance(error, FileNotFoundError) else ""
+        )
+        raise HarnessError(f"The config {config} cannot be read as UTF-8 TOML: {error}.{papers}") from error
+    shared, given = _beside(config, shared), given | {"config": config.stem}
+    if not isinstance(small := shared.pop("small", {}), dict):
+        raise HarnessError(f"In {config}, write [small] in single brackets.")
+    if (shared | given).get("preset") == "small":
+        shared = _merged(shared, _beside(config, small))
     runs = shared.pop("run", [{}])
     if not isinstance(runs, list) or not all(isinstance(run, dict) for run in runs):
         raise HarnessError(f"In {config}, begin each run with [[run]], in double brackets.")
-    return [Request.of(_merged(_beside(config, shared), _beside(config, run), given)) for run in runs]
+    return [Request.of(_merged(shared, _beside(config, run), given)) for run in runs]
 
 
 def _beside(config: Path, table: dict[str, Any]) -> dict[str, Any]:
