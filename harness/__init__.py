@@ -5,8 +5,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .analysis.figures import figures as figures
     from .analysis.report import report as report
+    from .analysis.report import tables as tables
     from .batch import Batch as Batch
+    from .contract import check as check
     from .defending.chain import Decision as Decision
     from .defending.chain import Guarded as Guarded
     from .diffusion.prior import Prior as Prior
@@ -47,11 +50,14 @@ _HOMES = {
     "Weights": ".models.weights",
     "WorkFailed": ".errors",
     "attack": ".registry",
+    "check": ".contract",
     "compare": ".papers.comparing",
     "defense": ".registry",
+    "figures": ".analysis.figures",
     "prior": ".registry",
     "report": ".analysis.report",
     "run": ".scheduler.session",
+    "tables": ".analysis.report",
     "victim": ".registry",
 }
 

@@ -10,6 +10,8 @@ from .rng import Rng
 
 @dataclass(frozen=True)
 class Batch:
+    """The images that an attack is given, with their labels, targets and random generators."""
+
     images: Tensor
     """Float32, N×3×H×W, in [0, 1]. An attack that generates from noise gets plain grey."""
     labels: Tensor

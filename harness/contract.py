@@ -1,7 +1,7 @@
 """The contract that every attack, defense and victim must keep, checked on small stand-in models."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from .defending.chain import Decision, Guarded
 from .errors import HarnessError, describe
 from .models.hardware import Hardware
-from .registry import Attack, Component, Defense
+from .registry import Attack, Component, Defense, load_plugins, named
 from .rounding import check_batch, to_levels, to_levels_within
 from .scheduler.loader import Loader
+from .scheduler.request import parse_sweeps
 from .scheduler.settings import Configurator, Setting
 from .stand_ins import IMAGES, StandInPrior, stand_in_batch, stand_in_surrogate
 
@@ -27,6 +28,12 @@ class Finding(NamedTuple):
 
 class _Broken(Exception):
     pass
+
+
+def check(name: str, *, plugin: Sequence[str | Path] = (), set: Any = ()) -> list[Finding]:
+    """Do what `harness check` does, and return each rule with what breaks it, or None."""
+    load_plugins(map(Path, [plugin] if isinstance(plugin, str | Path) else plugin))
+    return [each for component in named(name) for each in check_contract(component, parse_sweeps(set))]
 
 
 def check_contract(component: Component, sweeps: Mapping[str, list[Any]] | None = None) -> list[Finding]:

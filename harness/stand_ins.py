@@ -68,7 +68,8 @@ class StandInPrior(TextPrior):
 
     def embed(self, texts: Sequence[str]) -> Prompts:
         tokens = 0.2 * Rng(texts).normal(2, 3) * torch.tensor([bool(text) for text in texts]).view(-1, 1, 1)
-        return Prompts(tokens, torch.tensor([[True, False]] * len(texts)), tokens.mean(1))
+        tokens = tokens.to(next(self.parameters()).device)
+        return Prompts(tokens, tokens.new_tensor([[1, 0]] * len(texts)).bool(), tokens.mean(1))
 
     def outputs(self, z: Tensor, step: Step, condition: Tensor | None) -> Tensor:
         attention, correction = self._layers

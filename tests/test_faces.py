@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 import torch
 from conftest import known_answers, load, photo, real_weights
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 from PIL import Image
 from torch import nn
 
@@ -190,3 +192,28 @@ def test_dinov2_matches_its_processor_on_a_real_face():
     torch.testing.assert_close(
         ours, AutoModel.from_pretrained(location)(**inputs).pooler_output, atol=1e-3, rtol=1e-3
     )
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], derandomize=True, deadline=None)
+@given(
+    table=st.booleans(),
+    separator=st.sampled_from([",", ";", "\t"]),
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+    title=st.sampled_from(["", "My pairs\n", "10\t300\n"]),
+    gap=st.sampled_from(["", "\n", "{0}{0}\n"]),
+    case=st.sampled_from([str, str.upper, str.lower]),
+    answers=st.sampled_from([("1", "0"), ("TRUE", "FALSE"), ("1.0", "0.0"), ("yes", "no")]),
+)
+def test_a_pair_list_reads_the_same_however_it_was_saved(
+    people, table, separator, newline, encoding, title, gap, case, answers
+):
+    rows = [["P_1", "1", "2"], ["P_1", "3", "P_2", "1"]]
+    if table:
+        rows = [["image1", "image2", "same"], ["P_1/P_1_0001.png", "P_1\\P_1_0002", answers[0]]]
+        rows += [["P_1/P_1_0003.png", "P_2/P_2_0001.png", answers[1]]]
+    text = title + "".join(case(separator.join(row)) + "\n" + gap.format(separator) for row in rows)
+    (file := people / ("pairs.csv" if table else "pairs.txt")).write_bytes(
+        text.replace("\n", newline).encode(encoding)
+    )
+    assert (pairs(file, True), pairs(file, False)) == ([("P_1_0001", "P_1_0002")], [("P_1_0003", "P_2_0001")])

@@ -4,15 +4,18 @@ import shlex
 import subprocess
 import sys
 from importlib.metadata import EntryPoint
+from pathlib import Path
 
 import pytest
 from conftest import HERE, TOYS
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from harness import HarnessError, registry
 from harness.registry import plugins
 from harness.registry.parameters import parameters_of
-from harness.scheduler.request import Request
+from harness.scheduler.request import Request, parse_sweeps, read_requests
+from harness.scheduler.settings import Configurator
 
 
 def typed(
@@ -169,3 +172,45 @@ def test_a_forbidden_import_fails_the_lint(file, line):
         "TID251"
         in subprocess.run(command, input=line, capture_output=True, text=True, cwd=HERE.parent).stdout
     )
+
+
+@settings(derandomize=True, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    newline=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig"]),
+    case=st.sampled_from([str, str.upper, str.title]),
+    dash=st.sampled_from("-_"),
+    gap=st.sampled_from(["", "\n", "# a note\n", "  \t\n"]),
+    names=st.sampled_from(['"a,b"', '"a, b"', '["a", "b"]', "['a', 'b',]"]),
+    sweep=st.sampled_from(['{}.a.x = ["1", "2"]', '{} = "a.x=1,2"', '{} = {{ "a.x" = ["1", "2"] }}']),
+)
+def test_a_config_reads_the_same_however_it_was_saved(newline, encoding, case, dash, gap, names, sweep):
+    lines = [f'{case("victims")} = "v"', f"{case(f'batch{dash}size')} = 4", f"[[{case('run')}]]"]
+    lines += [f"{case('attack')} = {names}", sweep.format(case("set"))]
+    Path("grid.toml").write_bytes(
+        "".join(f"{gap}{line}\n" for line in lines).replace("\n", newline).encode(encoding)
+    )
+    expected = {"attack": "a,b", "victims": "v", "batch_size": 4, "set": "a.x=1,2", "config": "grid"}
+    assert read_requests(Path("grid.toml"), {}) == [Request.of(expected)]
+
+
+SETTINGS = st.fixed_dictionaries({"pgd.epsilon": st.integers(0, 3), "pgd.steps": st.integers(1, 2)})
+
+
+@settings(derandomize=True, deadline=None)
+@given(first=SETTINGS, second=SETTINGS, spell=st.sampled_from(["{}/255", "{}.0/255"]))
+def test_keys_are_equal_exactly_when_the_values_are_however_they_are_spelled(first, second, spell):
+    def key(sweeps):
+        (setting,) = Configurator(parse_sweeps(sweeps), "small").settings(registry.find("attack", "pgd"))
+        return setting.key
+
+    typed = [f"pgd.steps={first['pgd.steps']}", "pgd.epsilon=" + spell.format(first["pgd.epsilon"])]
+    given = second | {"pgd.epsilon": second["pgd.epsilon"] / 255, "pgd.random_start": True}
+    assert (key(typed) == key(given)) == (first == second)
+
+
+def test_a_grid_past_the_limit_is_refused_before_it_is_built(run, monkeypatch):
+    monkeypatch.setattr("harness.scheduler.planner.Method", None)
+    sweeps = {"pgd.steps": list(range(1, 1001)), "jpeg.quality": list(range(1, 101))}
+    with pytest.raises(HarnessError, match="more than 100,000 cells"):
+        run("pgd", "toys", defenses="jpeg", set=sweeps)

@@ -4,9 +4,11 @@ import pytest
 import torch
 from harness.attacks.diffusion.resample import resample
 from harness.attacks.diffusion.trail import trail
+from harness.attacks.diffusion.trail_lora import trail_lora
 from torch import nn
 
 import harness
+from harness.diffusion.pipelines import load_pipeline
 from harness.stand_ins import StandInPrior, stand_in_batch, stand_in_surrogate
 
 
@@ -86,3 +88,34 @@ def test_guidance_shifts_a_gaussian_prior_as_the_mathematics_predicts():
 
     # The posterior variance is below β_t in the last steps, which costs about 5% of the shift.
     torch.testing.assert_close(sampled(1) - sampled(0), std**2 * slope / 2, rtol=0.07, atol=1e-4)
+
+
+def tiny_prior(request, pipeline):
+    return load_pipeline(request.getfixturevalue(pipeline)).eval().requires_grad_(False)
+
+
+@pytest.mark.parametrize("pipeline", ["tiny_ddpm", "tiny_stable_diffusion", "tiny_dit"])
+def test_an_image_adapts_alike_whatever_its_batch_mates_are(request, pipeline):
+    prior, surrogate = tiny_prior(request, pipeline), stand_in_surrogate()
+
+    def first(batch, rounds=2):
+        return trail_lora(batch, surrogate, prior=prior, start=2, rounds=rounds, guidance_scale=0)[0]
+
+    among_others = stand_in_batch()
+    among_others.images[1:] = 1 - among_others.images[1:]
+    among = first(stand_in_batch())
+    assert among.equal(first(among_others))
+    adapted = (among - first(stand_in_batch(), rounds=0)).abs().mean()
+    assert (among - first(stand_in_batch()[:1])).abs().mean() < adapted / 100
+
+
+def test_adapters_begin_as_the_control_raise_the_objective_and_leave_no_trace(request):
+    settings = {"prior": tiny_prior(request, "tiny_ddpm"), "start": 3}
+    surrogate, control = stand_in_surrogate(), resample(stand_in_batch(), **settings)
+    off = {"guidance_scale": 0, "distance_weight": 0}
+    torch.testing.assert_close(trail_lora(stand_in_batch(), surrogate, rounds=0, **off, **settings), control)
+    adapted = trail_lora(stand_in_batch(), surrogate, rounds=4, **off, **settings)
+    assert (
+        surrogate.margin(adapted, stand_in_batch()) > surrogate.margin(control, stand_in_batch()) + 0.1
+    ).all()
+    assert resample(stand_in_batch(), **settings).equal(control)

@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
+from torch.nn import functional as F
 
 import harness
 
@@ -50,6 +51,8 @@ def trail_lora(
     guidance_scale: NonNegativeFloat = 0.35,
     view: Literal["crop", "resize", "shuffle", "operators"] = "crop",
     views: NonNegativeInt = 0,
+    enough: float | None = None,
+    plain: bool = False,
     resolution: PositiveInt | None = None,
 ) -> Tensor:
     """TRAIL with a low-rank adapter for each image, so that a whole batch adapts in one pass.
@@ -60,8 +63,9 @@ def trail_lora(
     rng, view_rng = batch.rng.fork("adaptation"), batch.rng.fork("views")
 
     def adversarial(images: Tensor, batch: harness.Batch) -> Tensor:
-        versions = [_VIEWS[view](images, view_rng) for _ in range(views)] or [images]
-        return torch.stack([surrogate.margin(each, batch) for each in versions]).mean(0)
+        versions = [images] * plain + [_VIEWS[view](images, view_rng) for _ in range(views)] or [images]
+        margins = torch.stack([surrogate.margin(each, batch) for each in versions])
+        return (margins if enough is None else F.logsigmoid(margins - enough)).mean(0)
 
     path = prior.steps(steps, start)
     sampler = Sampler(

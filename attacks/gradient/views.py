@@ -166,10 +166,11 @@ def operator_chain(images: Tensor, rng: harness.Rng) -> Tensor:
         shifts = (
             torch.stack([shift_y, shift_x], 1) * rng.uniform(2) * images.new_tensor(images.shape[-2:])
         ).long()
-        rolled = torch.stack(
-            [image.roll(shift, (1, 2)) for image, shift in zip(images, shifts.tolist(), strict=True)]
-        )
-        images = warp(rolled, affine) / divisor.view(-1, 1, 1, 1)
+        for axis, shift in zip((2, 3), shifts.T, strict=True):
+            side = images.shape[axis]
+            sources = (torch.arange(side, device=shift.device) - shift[:, None]) % side
+            images = images.take_along_dim(sources[:, None, :, None].movedim(2, axis), dim=axis)
+        images = warp(images, affine) / divisor.view(-1, 1, 1, 1)
     return images
 
 

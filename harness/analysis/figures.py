@@ -1,8 +1,8 @@
 """A paper's two figures: a grid of examples, and success against distortion."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from textwrap import fill
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,26 +10,47 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..errors import HarnessError
+from ..errors import HarnessError, unknown
+from ..progress import console
 from ..text import printable
 from . import gallery
 from .comparison import Comparison
 from .ranking import attack_ranking
 from .rates import DISTORTIONS
+from .report import Scope
 
 MOST_GRID_COLUMNS = 12
 
 
-def write_figures(comparison: Comparison, folder: Path, count: int, metric: str, form: str) -> Iterator[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
+def figures(
+    folder: str | Path,
+    workspace: str | Path | None = None,
+    *,
+    examples: int = 3,
+    metric: str = "ssim",
+    format: str = "pdf",
+    **scope: Any,
+) -> list[Path]:
+    """Do what `harness figure` does, and return the files. It takes that command's options as keywords."""
+    if metric not in DISTORTIONS:
+        raise unknown("metric", metric, DISTORTIONS)
+    chosen = Scope.of(workspace, scope)
+    comparison, *others = chosen.comparisons(chosen.results())
+    if others:
+        console.out(
+            f"Drawing the latest: {comparison.title}. Choose another with --dataset or --targeted.",
+            highlight=False,
+        )
     # Names are not formulas, and conference checkers refuse Type 3 fonts.
     with rc_context({"text.parse_math": False, "pdf.fonttype": 42, "font.size": 9}):
-        for name, figure in (
-            ("examples", example_grid(comparison, count)),
-            ("trade-off", trade_off(comparison, metric)),
-        ):
-            figure.savefig(path := folder / f"{name}.{form}", dpi=200)
-            yield path
+        drawn = {
+            Path(folder, f"examples.{format}"): example_grid(comparison, examples),
+            Path(folder, f"trade-off.{format}"): trade_off(comparison, metric),
+        }
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        for path, figure in drawn.items():
+            figure.savefig(path, dpi=200)
+    return list(drawn)
 
 
 def example_grid(comparison: Comparison, count: int) -> Figure:

@@ -1,7 +1,7 @@
 """`harness report`: choosing results, tables and a format."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,19 @@ class Scope:
     rate: Rate | None = None
     cap: str | None = None
 
+    @classmethod
+    def of(cls, workspace: str | Path | None, options: Mapping[str, Any]) -> "Scope":
+        """From keywords, which may be spelled as those of `harness.run` are."""
+        named = {
+            {"victims": "victim", "defenses": "defense"}.get(key, key): each for key, each in options.items()
+        }
+        known = {each.name for each in fields(cls)}
+        for name in named.keys() - known:
+            raise unknown("option", name, known)
+        return cls(
+            workspace, **named | ({"run": [named["run"]]} if isinstance(named.get("run"), int) else {})
+        )
+
     def results(self) -> Results:
         results = Results.load(Workspace(self.workspace), self.run or None)
         if results.cells.empty:
@@ -68,8 +81,18 @@ def _split(names: Names) -> list[str]:
 
 def report(workspace: str | Path | None = None, *, table: str = "cells", **scope: Any) -> pd.DataFrame:
     """What `harness report` shows, as a DataFrame. It takes that command's options as keywords."""
-    chosen = Scope(workspace, **scope)
+    chosen = Scope.of(workspace, scope)
     return _data(chosen.results(), table, chosen)
+
+
+def tables(
+    workspace: str | Path | None = None, *, format: str = "latex", table: Names = None, **scope: Any
+) -> str:
+    """What `harness report` prints, as text. By default it is the papers' three tables in LaTeX."""
+    if format not in TEXT_FORMATS | DATA_FORMATS:
+        raise unknown("format", format, TEXT_FORMATS | DATA_FORMATS)
+    chosen = Scope.of(workspace, scope)
+    return render(chosen.results(), format, table, chosen)
 
 
 def render(results: Results, form: str, tables: Names = None, scope: Scope | None = None) -> str:

@@ -1,13 +1,11 @@
 """The commands that describe what is registered."""
 
 import json
-from pathlib import Path
 from textwrap import fill
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ..errors import unknown
 from ..text import aligned
 from . import options
 from .options import option
@@ -88,7 +86,10 @@ def show(
     workspace: options.Workspace = None,
 ) -> None:
     """Describe a component: its paper, parameters, weights, and deviations from the paper."""
-    for component in _named(name, plugin):
+    from .. import registry
+
+    registry.load_plugins(plugin or ())
+    for component in registry.named(name):
         print("\n\n".join(filter(None, _description(component))))
 
 
@@ -99,29 +100,13 @@ def check(
     workspace: options.Workspace = None,
 ) -> None:
     """Run the contract suite that every built-in passes."""
-    from ..contract import check_contract
-    from ..scheduler.request import parse_sweeps
+    from ..contract import check
 
-    found = [
-        each
-        for component in _named(name, plugin)
-        for each in check_contract(component, parse_sweeps(set or []))
-    ]
+    found = check(name, plugin=plugin or (), set=set or ())
     for rule, problem in found:
         print(f"FAIL  {rule}: {problem}" if problem else f"ok    {rule}")
     if any(problem for _, problem in found):
         raise typer.Exit(1)
-
-
-def _named(name: str, plugins: list[Path] | None) -> list["Component"]:
-    from .. import registry
-
-    registry.load_plugins(plugins or ())
-    head = "".join(name.partition(":")[:2])
-    kinds = [kind for kind in _KINDS if head in registry.everything(kind)]
-    if not kinds:
-        raise unknown("name", name, {known for kind in _KINDS for known in registry.everything(kind)})
-    return [registry.find(kind, name) for kind in kinds]
 
 
 def _description(component: "Component") -> list[str | None]:

@@ -96,17 +96,9 @@ def figure(
     workspace: options.Workspace = None,
 ) -> None:
     """Draw the grid of examples, and success against distortion."""
-    from ..analysis.figures import write_figures
+    from ..analysis.figures import figures
 
-    scope = _scope(context)
-    comparison, *others = scope.comparisons(scope.results())
-    if others:
-        print(
-            f"Drawing the latest: {comparison.title}. Choose another with --dataset or --targeted.",
-            file=sys.stderr,
-        )
-    for path in write_figures(comparison, folder, examples, metric, form):
-        print(path)
+    print(*figures(folder, examples=examples, metric=metric, format=form, **vars(_scope(context))), sep="\n")
 
 
 def export(

@@ -84,7 +84,7 @@ def read_faces(path: Path, same: bool) -> Dataset:
 
 def _from_lfw(file: Path, images: dict[str, Path]) -> list[_Pair]:
     # The archive unpacks into a folder of its own, so photos are found by name alone.
-    by_name = {PurePosixPath(name).name: name for name in images}
+    by_name = {PurePosixPath(name).name.casefold(): name for name in images}
     pairs = []
     for number, line in enumerate(read_text(file).splitlines(), 1):
         fields = re.findall(r"[^\s,;]+", line)
@@ -92,8 +92,8 @@ def _from_lfw(file: Path, images: dict[str, Path]) -> list[_Pair]:
             fields.insert(2, fields[0])
         if len(fields) == 4 and fields[1].isdecimal() and fields[3].isdecimal():
             names = (f"{person}_{int(index):04}" for person, index in (fields[:2], fields[2:]))
-            photo, partner = (by_name.get(name, name) for name in names)
-            pairs.append(_Pair(photo, partner, fields[0] == fields[2]))
+            photo, partner = (by_name.get(name.casefold(), name) for name in names)
+            pairs.append(_Pair(photo, partner, fields[0].casefold() == fields[2].casefold()))
         elif fields and pairs:
             raise HarnessError(
                 f"{file}, line {number}: expected 'name i j' or 'name i other j', not {line!r}."

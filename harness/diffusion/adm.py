@@ -73,23 +73,28 @@ def load_classifier(file: Path) -> nn.Module:
     return classifier.eval()
 
 
+def build_unet(width: int, classes: int | None) -> nn.Module:
+    unet: nn.Module = UNet2DModel(
+        sample_size=256,
+        out_channels=6,
+        block_out_channels=tuple(width * multiplier for multiplier in MULTIPLIERS),
+        down_block_types=("ResnetDownsampleBlock2D",) * 3 + ("AttnDownBlock2D",) * 3,
+        up_block_types=("AttnUpBlock2D",) * 3 + ("ResnetUpsampleBlock2D",) * 3,
+        downsample_type="resnet",
+        upsample_type="resnet",
+        resnet_time_scale_shift="scale_shift",
+        attention_head_dim=HEAD_WIDTH,
+        attn_norm_num_groups=32,  # otherwise scale-shift mode drops the middle attention's norm
+        num_class_embeds=classes,
+    )
+    return unet
+
+
 def load_unet(file: Path) -> nn.Module:
     state = torch.load(file, "cpu", weights_only=True)
     width = state["time_embed.0.weight"].shape[1]
     with torch.device("meta"):
-        unet: nn.Module = UNet2DModel(
-            sample_size=256,
-            out_channels=6,
-            block_out_channels=tuple(width * multiplier for multiplier in MULTIPLIERS),
-            down_block_types=("ResnetDownsampleBlock2D",) * 3 + ("AttnDownBlock2D",) * 3,
-            up_block_types=("AttnUpBlock2D",) * 3 + ("ResnetUpsampleBlock2D",) * 3,
-            downsample_type="resnet",
-            upsample_type="resnet",
-            resnet_time_scale_shift="scale_shift",
-            attention_head_dim=HEAD_WIDTH,
-            attn_norm_num_groups=32,  # otherwise scale-shift mode drops the middle attention's norm
-            num_class_embeds=len(state["label_emb.weight"]) if "label_emb.weight" in state else None,
-        )
+        unet = build_unet(width, len(state["label_emb.weight"]) if "label_emb.weight" in state else None)
     unet.load_state_dict(
         {name: part for key in state for name, part in _convert(key, state[key].float())}, assign=True
     )

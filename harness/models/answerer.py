@@ -12,7 +12,7 @@ from .model import Model
 
 
 class Answerer(Model):
-    """Each image gets two questions: about its true class, and about a wrong one.
+    """A victim that is asked two questions of each image: about its true class, and about a wrong one.
 
     The wrong one is the target, or in an untargeted run one that the image's id decides.
     Without it, a model that always says no would look easy to fool, and one that says yes robust.

@@ -8,7 +8,7 @@ from .model import Model
 
 
 class Classifier(Model):
-    """`classes` names its outputs, so that class folders can be matched to them by name."""
+    """A victim with a logit for each class. `classes` names them, so that class folders can be matched."""
 
     task = Classification()
     order: list[int] | None = None
@@ -23,4 +23,4 @@ class Classifier(Model):
         return logits
 
     def evidence(self, images: Tensor, one: Batch) -> Tensor:
-        return self.scores(images, one)[:, one.labels[0]]
+        return self.scores(images, one)[:, one.labels][:, 0]

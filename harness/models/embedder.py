@@ -17,7 +17,7 @@ _FALSE_ACCEPTS_NEEDED = 10
 
 
 class Embedder(Model):
-    """It accepts a pair whose signed cosine is above `threshold`.
+    """A victim that accepts a pair whose signed cosine is above `threshold`.
 
     Without one, the harness calibrates it to `false_accept_rate` on the dataset's different people.
     """

@@ -15,7 +15,7 @@ from ..tasks import Task
 
 
 class Model(nn.Module, ABC):
-    """Takes float32 images in [0, 1] of any size.
+    """Any victim. It takes float32 images in [0, 1] of any size.
 
     They are resized to `size` and normalised by `mean` and `std` before `module` sees them.
     """

@@ -1,6 +1,17 @@
 """Attacks, victims, defenses, priors and datasets by name. Built-ins register as any plugin does."""
 
-from .components import Attack, Component, Defense, Kind, Victim, attack_groups, everything, find, groups
+from .components import (
+    Attack,
+    Component,
+    Defense,
+    Kind,
+    Victim,
+    attack_groups,
+    everything,
+    find,
+    groups,
+    named,
+)
 from .decorators import Details, attack, dataset, defense, prior, victim
 from .plugins import load_plugins
 
@@ -19,6 +30,7 @@ __all__ = [
     "find",
     "groups",
     "load_plugins",
+    "named",
     "prior",
     "victim",
 ]

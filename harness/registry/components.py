@@ -150,6 +150,14 @@ def find(kind: Kind, name: str, also: Sequence[str] = ()) -> Component:
     return replace(component, name=name, defaults=component.member(suffix), member=None)
 
 
+def named(name: str) -> list[Component]:
+    """The components of any kind that have this name."""
+    head = "".join(name.partition(":")[:2])
+    if not (kinds := [kind for kind, its_name in _table if its_name == head]):
+        raise unknown("name", name, {known for _, known in _table})
+    return [find(kind, name) for kind in kinds]
+
+
 def compare_pairs(victims: Sequence[Component]) -> bool:
     """Whether there are victims, and all of them are for verification."""
     return bool(victims) and all(isinstance(each, Victim) and each.pairs for each in victims)

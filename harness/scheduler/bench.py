@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from sqlalchemy import exists, select
@@ -116,7 +117,9 @@ class Bench:
                     yield batch
 
         def written(chunk: Chunk) -> None:
-            commit([(picture, self._written(result)) for picture, result in chunk])
+            pictures, results = zip(*chunk, strict=True)
+            with ThreadPoolExecutor(8) as pool:  # the disk syncs several files for the price of one
+                commit(list(zip(pictures, pool.map(self._written, results), strict=True)))
 
         return Order(label, job, sum(counts.values()), batches(), written)
 

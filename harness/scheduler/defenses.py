@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import product
+from math import prod
 from pathlib import Path
 
 from .. import registry
@@ -11,7 +12,7 @@ from ..data.selection import Selection
 from ..defending.fitted import Fit, latest_fit
 from ..errors import HarnessError, Unusable, some
 from ..registry import Defense
-from .settings import Configurator, Setting
+from .settings import MOST_SETTINGS, Configurator, Setting
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,10 @@ def plan_chains(
         ]
         if early := [member.name for member in members[:-1] if member.positional > 2]:
             raise HarnessError(f"{early[0]} wraps the victim, so it must come last in {name}.")
-        for parts in product(*(_settings(member, configurator, workspace) for member in members)):
+        choices = [_settings(member, configurator, workspace) for member in members]
+        if prod(map(len, choices)) > MOST_SETTINGS:
+            raise HarnessError(f"The sweep of {name} has more than {MOST_SETTINGS:,} settings, the limit.")
+        for parts in product(*choices):
             wraps = bool(parts) and parts[-1].component.positional > 2
             chain = Chain(parts[:-1], parts[-1]) if wraps else Chain(parts)
             _check_unseen(chain, selection)

@@ -41,11 +41,15 @@ def make_plan(
     planner = _Planner(request, configurator, selection)
     foreign = {name for name, _ in imports} - registry.everything("attack").keys()
     imported = [_import_of(name, selection, imports) for name in request.attack if name in foreign]
-    methods = planner.methods([name for name in request.attack if name not in foreign], [*foreign], defenses)
+    attacks = list(planner.attacks([name for name in request.attack if name not in foreign], [*foreign]))
+    rows = len(imported) + sum(
+        len(settings) * len(planner.surrogates(attack)) for attack, settings in attacks
+    )
     victims, optional = planner.victims()
     configurator.check_all_used()
-    if sum(map(len, methods.values())) * len(victims) > MOST_CELLS:
+    if rows * len(defenses) * len(victims) > MOST_CELLS:
         raise HarnessError(f"This grid has more than {MOST_CELLS:,} cells, the limit for one run. Split it.")
+    methods = planner.methods(attacks, defenses)
     defaults: dict[str, Any] = {
         "surrogate": planner.ensembles,
         "dataset": selection.source,
@@ -98,29 +102,29 @@ class _Planner:
         self._models: dict[str, list[Setting]] = {}
 
     def methods(
-        self, names: list[str], imported: list[str], defenses: list[Chain]
+        self, attacks: list[tuple[Attack, list[Setting]]], defenses: list[Chain]
     ) -> dict[Method, list[Chain]]:
         """Grouped by surrogate and prior, so that each loads as seldom as possible."""
         distinct: dict[object, Method] = {}
-        under: dict[Method, list[Chain]] = {}
+        under: dict[Method, dict[Chain, None]] = {}
 
         def add(method: Method, chain: Chain) -> Method:
             if not method.spec.uses_surrogate:
                 method = replace(method, surrogate=(), against=NONE)
             method = distinct.setdefault((method.attack.key, method.surrogate, method.against), method)
-            under[method] = list(dict.fromkeys([*under.get(method, ()), chain]))
+            under.setdefault(method, {})[chain] = None
             return method
 
-        for attack, settings in self._attacks(names, imported):
+        for attack, settings in attacks:
             for setting in settings:
                 off = self.configurator.control(attack.control, setting) if attack.control else None
-                for surrogate, chain in product(self._surrogates(attack), defenses):
+                for surrogate, chain in product(self.surrogates(attack), defenses):
                     control = add(Method(off, surrogate), chain) if off else None
                     add(Method(setting, surrogate, control, chain if self.request.adaptive else NONE), chain)
         order = sorted(under, key=lambda each: (each.surrogate_name or "", each.attack.row["prior"] or ""))
-        return {method: under[method] for method in order}
+        return {method: list(under[method]) for method in order}
 
-    def _attacks(self, names: list[str], imported: list[str]) -> Iterator[tuple[Attack, list[Setting]]]:
+    def attacks(self, names: list[str], imported: list[str]) -> Iterator[tuple[Attack, list[Setting]]]:
         """A group leaves out the attacks that cannot run as asked. One that is named is refused instead."""
         groups = registry.attack_groups()
         for name in names:
@@ -152,12 +156,12 @@ class _Planner:
             )
         return settings
 
-    def _surrogates(self, attack: Attack) -> Iterator[tuple[Setting, ...]]:
+    def surrogates(self, attack: Attack) -> list[tuple[Setting, ...]]:
         if not attack.uses_surrogate:
-            yield ()
-            return
-        for ensemble in self.ensembles:
-            yield from product(*map(self._model, _members(ensemble)))
+            return [()]
+        return [
+            each for ensemble in self.ensembles for each in product(*map(self._model, _members(ensemble)))
+        ]
 
     def victims(self) -> tuple[list[Setting], frozenset[str]]:
         groups = registry.groups()

@@ -2,6 +2,7 @@
 
 from itertools import product
 
+import numpy as np
 import pandas as pd
 from sqlalchemy import Table
 
@@ -28,19 +29,18 @@ def preview(plan: Plan, records: Records, ledger: Ledger | None) -> pd.DataFrame
         lambda sample: bool(plan.selection.view.png(sample.path)),
         [sample for sample in samples if sample.key not in known],
     )
-    ids = set(known.values())
+    ids = list(known.values())
     victims = stored(schema.victims, *map(records.victim, plan.victims))
+    defenses_stored = {chain: stored(schema.defenses, records.defense(chain)) for chain in plan.defenses}
     rows = []
     for source, defenses in plan.sources.items():
         record = records.method(source)
-        judges = list(product(victims, stored(schema.defenses, *map(records.defense, defenses))))
+        judges = list(product(victims, [each for chain in defenses for each in defenses_stored[chain]]))
         images = predictions = 0
         for method in stored(schema.methods, record):
             assert ledger is not None
-            images = len(ids & ledger.images(method).keys())
-            for judge in judges:
-                outcomes = ledger.outcomes(method, *judge)
-                predictions += sum(outcomes.get(sample, 0) & Outcome.JUDGED for sample in ids)
+            images = len(ledger.images(method).keys() & ids)
+            predictions = int(np.count_nonzero(ledger.outcomes(method, judges, ids) & Outcome.JUDGED))
         rows.append(
             {
                 "attack": record["name"],

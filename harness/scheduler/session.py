@@ -144,7 +144,7 @@ def _execute(plan: Plan, ledger: Ledger, site: Site) -> int:
             for trial in stages.trials.values() if plan.request.metrics else ():
                 measuring.measure(plan.request.metrics, trial)
         finally:
-            stages.pack()
+            stages.pack(stages.cells if plan.request.metrics else stages.unfinished)
     return run_id
 
 

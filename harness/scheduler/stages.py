@@ -36,17 +36,18 @@ class Stages:
         defenses = ledger.add(schema.defenses, [records.defense(chain) for chain in plan.defenses])
         self.defenses = dict(zip(plan.defenses, defenses, strict=True))
         self.trials = self._open_trials()
+        guarded = {(victim, chain) for victim, guards in victims.values() for chain in guards}
         grid = [
             (self.trials[source], victim, self.defenses[chain])
             for source, chains in plan.sources.items()
-            for victim, guards in victims.values()
+            for victim in self.victims.values()
             for chain in chains
-            if chain in guards
+            if (victim, chain) in guarded
         ]
         rows = [{"trial_id": trial.id, "victim_id": v, "defense_id": d} for trial, v, d in grid]
         ids = ledger.add(schema.cells, rows)
         self.cells = [Cell(cell, *parts) for cell, parts in zip(ids, grid, strict=True)]
-        self.pack()
+        self.unfinished = self.pack(self.cells)
         ledger.record(schema.requests, [{"cell_id": cell, "run_id": run} for cell in ids])
 
     def _open_trials(self) -> dict[Method | Imported, Trial]:
@@ -79,11 +80,13 @@ class Stages:
             owner = {"method_id": method, "run_id": self.run}
             self.ledger.record(schema.examples, [{**owner, "sample_id": p.row, **row} for p, row in chunk])
 
+        needed = set(_methods(self.unfinished))
         self.bench.run(
             generating(
                 self.bench, self.plan, source, partial(waiting, trial.method), partial(commit, trial.method)
             )
             for source, trial in self.trials.items()
+            if trial.method in needed
         )
 
     def defend(self) -> None:
@@ -104,7 +107,7 @@ class Stages:
                 continue
             job = Defend(Chain(chain.transforms), self.plan.request.seed)
             (purifier,) = self.ledger.add(schema.defenses, [self.records.defense(job.chain)])
-            methods = _methods(cell for cell in self.cells if cell.defense == defense)
+            methods = _methods(cell for cell in self.unfinished if cell.defense == defense)
             lookups = (partial(waiting, method, purifier) for method in methods)
             label = f"Defending with {job.chain.name}"
             self.bench.run([self.bench.order(label, job, lookups, partial(commit, purifier))])
@@ -113,7 +116,7 @@ class Stages:
 
     def judge(self) -> None:
         columns: dict[tuple[int, int], list[Cell]] = defaultdict(list)
-        for cell in self.cells:
+        for cell in self.unfinished:
             columns[cell.victim, cell.defense].append(cell)
         # The last victims screened are the likeliest to be loaded still.
         self.bench.run(
@@ -138,13 +141,14 @@ class Stages:
         )
         return self.bench.order(label, Judge(model, chain, self.plan.request.seed), lookups, commit)
 
-    def pack(self, cells: Sequence[Cell] | None = None) -> None:
-        """Bring the copies that reports read up to date."""
+    def pack(self, cells: Sequence[Cell]) -> list[Cell]:
+        """Bring the copies that reports read up to date, and return the cells that are not whole."""
         started = time.monotonic()
         self._stale: dict[tuple[int, int], Sequence[Cell]] = {}
-        self.ledger.pack(self.cells if cells is None else cells, list(self.bench.samples))
+        unfinished = self.ledger.pack(cells, list(self.bench.samples))
         # Often enough for a leaderboard to follow, and at most a fiftieth of a large grid's time.
         self._next_pack = time.monotonic() + max(50 * (time.monotonic() - started), _SECONDS_BETWEEN_PACKS)
+        return unfinished
 
 
 def generating(

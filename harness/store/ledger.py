@@ -1,10 +1,14 @@
 """What a run reads from the store and writes to it."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import compress
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Row, Select, Table, case, func, literal, select, update
+import numpy as np
+from numpy.typing import NDArray
+from sqlalchemy import ColumnElement, Row, Select, Table, bindparam, case, literal, select, update
 from sqlalchemy.dialects.sqlite import insert
 
 from .packing import Outcome, pack_metrics, unpack_ids
@@ -15,7 +19,6 @@ from .schema import (
     defended,
     defended_by,
     examples,
-    predicted_by,
     predictions,
     samples,
     selections,
@@ -24,6 +27,9 @@ from .schema import (
 from .workspace import Workspace
 
 Values = Mapping[str, Any]
+Judge = tuple[int, int]
+"""A victim and a defense."""
+Packed = NDArray[np.uint8]
 
 
 class Trial(NamedTuple):
@@ -93,10 +99,11 @@ class Ledger:
             connection.execute(statement, [{name: row.get(name) for name in names} for row in rows])
 
     def amend(self, table: Table, changes: Mapping[int, Values]) -> None:
-        """Change some columns of the rows with these ids."""
-        with self.workspace.connect() as connection:
-            for identifier, values in changes.items():
-                connection.execute(update(table).where(table.c.id == identifier).values(values))
+        """Change the same columns of the rows with these ids."""
+        rows = [{"row": identifier, **values} for identifier, values in changes.items()]
+        if rows:
+            with self.workspace.connect() as connection:
+                connection.execute(update(table).where(table.c.id == bindparam("row")), rows)
 
     def images(
         self, method: int, defense: int | None = None, *conditions: ColumnElement[bool]
@@ -109,46 +116,57 @@ class Ledger:
         query = query.where(examples.c.method_id == method, image.is_not(None), *conditions)
         return {sample: (example, name) for sample, example, name in self.rows(query)}
 
-    def outcomes(self, method: int, victim: int, defense: int) -> dict[int, int]:
-        """By sample, the Outcome bits that the method's own image decides."""
-        error = func.coalesce(examples.c.error, defended.c.error, predictions.c.error)
+    def outcomes(self, method: int, judges: Sequence[Judge], order: Sequence[int]) -> Packed:
+        """Judges × samples: the Outcome bits that the method's own images decide. A grid is read at once."""
         verdict = case(
-            (error.is_not(None), int(Outcome.FAILED)),
-            (predictions.c.example_id.is_(None), 0),
+            (predictions.c.error.is_not(None), int(Outcome.FAILED)),
             (predictions.c.abstained, Outcome.JUDGED | Outcome.ABSTAINED),
             (predictions.c.flagged, Outcome.JUDGED | Outcome.FLAGGED),
             else_=case((predictions.c.correct, int(Outcome.JUDGED)), else_=Outcome.JUDGED | Outcome.WRONG)
             + case((predictions.c.on_target, int(Outcome.ON_TARGET)), else_=0),
         )
-        query = (
-            select(examples.c.sample_id, verdict)
-            .select_from(examples)
-            .outerjoin(defended, defended_by(defense))
-            .outerjoin(predictions, predicted_by(victim, defense))
-            .where(examples.c.method_id == method)
+        own = select(examples.c.sample_id).where(examples.c.method_id == method)
+        answered = own.join(predictions).add_columns(*predictions.c["victim_id", "defense_id"], verdict)
+        answered = answered.where(predictions.c.victim_id.in_({victim for victim, _ in judges}))
+        undefended = (
+            own.join(defended).add_columns(defended.c.defense_id).where(defended.c.error.is_not(None))
         )
-        return dict(map(tuple, self.rows(query)))
 
-    def pack(self, listed: Sequence[Cell], order: Sequence[int]) -> None:
-        """Rewrite the packed copies of these cells and of their trials."""
-        for trial in {cell.trial for cell in listed}:
+        # The last row and column take whatever was not asked for.
+        grid = np.zeros((len(judges) + 1, len(order) + 1), np.uint8)
+        rows, columns = ({key: at for at, key in enumerate(keys)} for keys in (judges, order))
+        for sample, victim, defense, bits in self.rows(answered):
+            grid[rows.get((victim, defense), -1), columns.get(sample, -1)] = bits
+        for sample, defense in self.rows(undefended):
+            grid[[at for (_, its), at in rows.items() if its == defense], columns.get(sample, -1)] = (
+                Outcome.FAILED
+            )
+        for (sample,) in self.rows(own.where(examples.c.error.is_not(None))):
+            grid[:, columns.get(sample, -1)] = Outcome.FAILED
+        return grid[:-1, :-1]
+
+    def pack(self, listed: Sequence[Cell], order: Sequence[int]) -> list[Cell]:
+        """Rewrite the packed copies of these cells and of their trials. Return those that are not whole."""
+        by_trial: dict[Trial, list[Cell]] = defaultdict(list)
+        for cell in listed:
+            by_trial[cell.trial].append(cell)
+        before = cache(partial(self.outcomes, order=order))
+        metrics, outcomes, unfinished = {}, {}, []
+        for trial, own in by_trial.items():
             query = select(examples.c.sample_id, *examples.c[METRICS]).where(
                 examples.c.method_id == trial.method
             )
             measured = {sample: values for sample, *values in self.rows(query)}
-            rows = [measured.get(sample, [None] * len(METRICS)) for sample in order]
-            self.amend(trials, {trial.id: {"metrics": pack_metrics(rows)}})
-
-        def in_order(method: int, victim: int, defense: int) -> bytes:
-            outcomes = self.outcomes(method, victim, defense)
-            return bytes(outcomes.get(sample, 0) for sample in order)
-
-        before = cache(in_order)
-        packed = {}
-        for cell, trial, victim, defense in listed:
-            after = in_order(trial.method, victim, defense)
-            packed[cell] = {"outcomes": bytes(map(_paired, before(trial.baseline, victim, defense), after))}
-        self.amend(cells, packed)
+            metrics[trial.id] = {
+                "metrics": pack_metrics([measured.get(each, [None] * len(METRICS)) for each in order])
+            }
+            judges = tuple((cell.victim, cell.defense) for cell in own)
+            paired = _paired(before(trial.baseline, judges), self.outcomes(trial.method, judges, order))
+            outcomes |= {cell.id: {"outcomes": row.tobytes()} for cell, row in zip(own, paired, strict=True)}
+            unfinished += compress(own, ~(paired & np.uint8(Outcome.JUDGED)).all(1))
+        self.amend(trials, metrics)
+        self.amend(cells, outcomes)
+        return unfinished
 
     def repack(self) -> None:
         """The same for every cell, after rows have been merged or removed."""
@@ -160,13 +178,13 @@ class Ledger:
             self.pack([Cell(cell, Trial(*trial), v, d) for cell, *trial, v, d in rows], unpack_ids(packed))
 
 
-def _paired(clean: int, attacked: int) -> int:
+def _paired(clean: Packed, attacked: Packed) -> Packed:
     """An image counts only once both its versions are judged."""
-    if (clean | attacked) & Outcome.FAILED:
-        return Outcome.FAILED
-    if not (clean and attacked):
-        return 0
-    correct = not clean & (Outcome.WRONG | Outcome.ABSTAINED | Outcome.FLAGGED)
-    return (
-        attacked | Outcome.CLEAN_CORRECT * correct | Outcome.CLEAN_ON_TARGET * bool(clean & Outcome.ON_TARGET)
+    correct = clean & (Outcome.WRONG | Outcome.ABSTAINED | Outcome.FLAGGED) == 0
+    bits = (
+        attacked | correct * Outcome.CLEAN_CORRECT | (clean & Outcome.ON_TARGET > 0) * Outcome.CLEAN_ON_TARGET
     )
+    bits[(clean == 0) | (attacked == 0)] = 0
+    bits[(clean | attacked) & Outcome.FAILED > 0] = Outcome.FAILED
+    packed: Packed = bits.astype(np.uint8)
+    return packed

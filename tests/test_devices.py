@@ -1,0 +1,44 @@
+"""No attack or defense leaves a tensor on the CPU, and the gradient loop never waits for the device."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+from shapes_only import ShapesOnly
+
+import harness
+from harness import registry
+from harness.stand_ins import StandInPrior, stand_in_batch, stand_in_surrogate
+
+registry.load_plugins()
+SHORT = dict.fromkeys(("steps", "start", "trials", "adaptation_steps", "rounds", "iterations", "draws"), 2)
+SHORT |= dict.fromkeys(
+    ("copies", "neighbours", "chains", "samples", "candidates", "restarts", "attempts", "cycles"), 1
+)
+PLACED = [
+    each
+    for kind in ("attack", "defense")
+    for each in registry.everything(kind).values()
+    if not each.member and not any(parameter.weights for parameter in each.parameters.values())
+]
+
+
+@pytest.mark.parametrize("component", PLACED, ids=lambda component: component.name)
+def test_everything_stays_on_the_device(component, monkeypatch):
+    monkeypatch.setattr(
+        torch.optim, "Adam", partial(lambda adam, *a, fused=None, **k: adam(*a, **k), torch.optim.Adam)
+    )
+    batch, surrogate = stand_in_batch(targeted=True, count=1), stand_in_surrogate().to("meta")
+    moved = {name: getattr(batch, name).to("meta") for name in ("images", "labels", "targets")}
+    batch = replace(batch, **moved, rng=harness.Rng(batch.ids, "meta"))
+    values = {name: SHORT.get(name, value) for name, value in component.defaults_under("small").items()}
+    values |= {"prior": StandInPrior().to("meta")} if "prior" in values else {}
+    guarded = harness.Guarded(surrogate, surrogate.task)
+    inputs = [batch, surrogate] if component.kind == "attack" else [batch.images, batch.rng, guarded]
+
+    with ShapesOnly() as device:
+        made = component.function(*inputs[: component.positional], **values)
+    assert getattr(made, "scores", made).is_meta
+    if ".gradient." in component.function.__module__ or component.name in ("trail-lora", "diffpure"):
+        assert device.reads == 0
