@@ -38,6 +38,8 @@ from harness.scheduler import jobs
 
 HARNESS = [sys.executable, "-P", "-m", "harness"]
 SIZES = [32, 64] if DEVICE.type == "cuda" else [4, 8]
+CNN, *_ = SURROGATES = "resnet50-a1", "mobilenet-v2", "vit-b16"
+RATIOS = "Fastest peer", "Its s/image", f"Ours, {HARDWARE.precision}", "Ours, fp32"
 
 
 def ours(name, victim, precision="auto", **values):
@@ -55,7 +57,7 @@ def ours(name, victim, precision="auto", **values):
 
 def gradients(options):
     """Every gradient costs the same, so few steps and copies show the ratio of the full attack."""
-    steps, copies = options.steps, 2
+    steps, copies = 2, 2
     more = {
         "si-fgsm": {"scales": copies},
         "vmi-fgsm": {"neighbours": copies},
@@ -63,25 +65,27 @@ def gradients(options):
         "s2i-fgsm": {"copies": copies},
         "bsr": {"copies": copies},
     }
-    heading("Attack", "Surrogate", "Fastest peer", "Its s/image", f"Ours, {HARDWARE.precision}", "Ours, fp32")
-    for victim in options.surrogates.split(","):
-        theirs = peers.versions(plain(victim), DEVICE, steps, copies)
-        everything = (
-            [*theirs["torchattack"], "apgd"] if victim == options.surrogates.split(",")[0] else ["mi-fgsm"]
-        )
-        for name in everything:
-            values = more.get(name, {}) | ({} if name == "fgsm" else {"steps": steps})
-            rivals = {library: own[name] for library, own in theirs.items() if name in own}
-            own = {precision: ours(name, victim, precision, **values) for precision in ("auto", "fp32")}
-            times = race(rivals | own, SIZES, options.rounds)
-            best = min(rivals, key=times.get)
-            row(
-                f"`{name}`",
-                f"`{victim}`",
-                best,
-                times[best],
-                *(f"{times[best] / times[each]:.2f}×" for each in own),
-            )
+    heading("Attack", *RATIOS)
+    theirs = peers.versions(plain(CNN), DEVICE, steps, copies)
+    for name in [*theirs["torchattack"], "apgd"]:
+        values = more.get(name, {}) | ({} if name == "fgsm" else {"steps": steps})
+        rivals = {library: own[name] for library, own in theirs.items() if name in own}
+        row(f"`{name}`", *against(rivals, name, CNN, values, options.rounds))
+
+
+def surrogates(options):
+    """With a round more, in which everyone warms up."""
+    heading("`mi-fgsm`, 3 steps", *RATIOS)
+    for victim in SURROGATES:
+        rivals = {"torchattacks": peers.from_torchattacks(plain(victim), 3)["mi-fgsm"]}
+        row(f"`{victim}`", *against(rivals, "mi-fgsm", victim, {"steps": 3}, options.rounds + 1))
+
+
+def against(rivals, name, victim, values, rounds):
+    own = {precision: ours(name, victim, precision, **values) for precision in ("auto", "fp32")}
+    times = race(rivals | own, SIZES, rounds)
+    best = min(rivals, key=times.get)
+    return best, times[best], *(f"{times[best] / times[each]:.2f}×" for each in own)
 
 
 def profile(options):
@@ -92,13 +96,14 @@ def profile(options):
     rate = 2 * 2048**3 / min(seconds(torch.mm, square, square) for _ in range(10))
     print(f"\nMatrix rate: {rate / 1e9:.0f} GFLOP/s")
     heading("Work", "Images", "Seconds", "Arithmetic alone", "Largest shares")
-    cases = {
-        f"`mi-fgsm` on `{each}`": (ours("mi-fgsm", each, steps=1), 8)
-        for each in options.surrogates.split(",")
-    }
+    cases = {f"`mi-fgsm` on `{each}`": (ours("mi-fgsm", each, steps=1), 8) for each in SURROGATES}
     cases["`trail`"] = ours("trail", "resnet50-a1", adaptation_steps=2), 1
     for name, (function, count) in cases.items():
-        with FlopCounterMode(display=False) as counter:
+        # The counter's hooks for telling modules apart do not work with `autograd.grad`.
+        with (
+            patch("torch.utils.module_tracker.register_multi_grad_hook"),
+            FlopCounterMode(display=False) as counter,
+        ):
             function(*photos(count))
         taken = min(seconds(function, *photos(count)) for _ in range(2))
         with torch.profiler.profile() as profiler:
@@ -262,18 +267,17 @@ def diffusion(options):
         )
 
 
-PARTS = {each.__name__: each for each in (gradients, profile, whole_runs, grid, saliency, diffusion)}
+PARTS = {
+    each.__name__: each for each in (gradients, surrogates, profile, whole_runs, grid, saliency, diffusion)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default=",".join(PARTS), help="some of: %(default)s")
-    parser.add_argument(
-        "--surrogates", default="resnet50-a1,mobilenet-v2,vit-b16", help="the first gets every attack"
-    )
-    parser.add_argument("--steps", type=int, default=2)
+
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--images", type=int, default=200)
-    parser.add_argument("--grid-images", type=int, default=24)
+    parser.add_argument("--grid-images", type=int, default=16)
     options = parser.parse_args()
     print(f"{HARDWARE.name}, torch {torch.__version__}")
     for part in options.only.split(","):

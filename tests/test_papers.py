@@ -69,7 +69,6 @@ def test_compare_sets_a_configs_own_results_beside_the_papers(run, cli, photos, 
     assert math.isnan(rows.loc["pgd", "conv"]["published"])
     assert math.isnan(rows.loc["scoreadv", "resnet50"]["measured"])
     text = cli("compare", "scoreadv-table-1").out
-    assert all(
-        part in text for part in ("94.4 / 100.0*", "97.6 / –", "noise", "The small preset runs variants")
-    )
+    for part in ("94.4 / 100.0*", "97.6 / –", "noise", "The small preset runs variants"):
+        assert part in text, text
     assert "Did you mean" in cli("compare", "trail-table1").err

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
-from torch.nn import functional as F
 
 import harness
+from harness.registry import Details
 
 from ..gradient import views as parts
 from ..gradient.loop import View
@@ -16,27 +16,25 @@ from .resample import PAPER, SMALL, resample
 from .trail import Sampler
 
 _VIEWS: dict[str, View] = {
+    "resize": parts.resize_and_pad(probability=1, enlargement=1.3),
     "crop": parts.crop(),
-    "resize": parts.resize_and_pad(1, 1.3),
     "shuffle": parts.shuffle_and_rotate(),
-    "operators": parts.operator_chain,
 }
-_DEVIATIONS = [
-    "A variant of this project's, in no paper. TRAIL's deviations hold here too.",
-    "Each image trains low-rank adapters, and not the denoiser's own weights.",
-    "Every step of a sampling is also an adaptation step, where TRAIL samples afresh down to one random "
-    "step for each. So `rounds` × `start` is TRAIL's N.",
-    "Its defaults were tuned on the small prior only.",
-]
+_DETAILS: Details = {
+    "deviations": [
+        "A variant of this project's, in no paper. TRAIL's deviations hold here too.",
+        "Each image trains low-rank adapters, and not the denoiser's own weights.",
+        "Every step of a sampling is also an adaptation step, where TRAIL samples afresh down to one random "
+        "step for each. So `rounds` × `start` is TRAIL's N.",
+        "Its defaults were tuned on the small prior only.",
+    ],
+    "presets": {"small": {**SMALL, "rounds": 2}, "paper": PAPER},
+    "needs": ["unconditional"],
+}
 
 
-@harness.attack(
-    "trail-lora",
-    deviations=_DEVIATIONS,
-    presets={"small": {**SMALL, "rounds": 2}, "paper": PAPER},
-    needs=["unconditional"],
-    control=resample,
-)
+@harness.attack("trail-views", control=resample, defaults={"views": 4, "distance_weight": 260.0}, **_DETAILS)
+@harness.attack("trail-lora", control=resample, **_DETAILS)
 def trail_lora(
     batch: harness.Batch,
     surrogate: harness.Surrogate,
@@ -49,23 +47,20 @@ def trail_lora(
     learning_rate: PositiveFloat = 4e-3,
     distance_weight: NonNegativeFloat = 300.0,
     guidance_scale: NonNegativeFloat = 0.35,
-    view: Literal["crop", "resize", "shuffle", "operators"] = "crop",
+    view: Literal["resize", "crop", "shuffle"] = "resize",
     views: NonNegativeInt = 0,
-    enough: float | None = None,
-    plain: bool = False,
     resolution: PositiveInt | None = None,
 ) -> Tensor:
     """TRAIL with a low-rank adapter for each image, so that a whole batch adapts in one pass.
 
-    With `views`, the objective is averaged over that many random versions of the image.
+    `trail-views` also averages the objective over `views` random versions of the image, to transfer better.
     """
     # Streams of their own leave the last sampling exactly the noise that the control gets.
     rng, view_rng = batch.rng.fork("adaptation"), batch.rng.fork("views")
 
     def adversarial(images: Tensor, batch: harness.Batch) -> Tensor:
-        versions = [images] * plain + [_VIEWS[view](images, view_rng) for _ in range(views)] or [images]
-        margins = torch.stack([surrogate.margin(each, batch) for each in versions])
-        return (margins if enough is None else F.logsigmoid(margins - enough)).mean(0)
+        versions = [_VIEWS[view](images, view_rng) for _ in range(views)] or [images]
+        return torch.stack([surrogate.margin(each, batch) for each in versions]).mean(0)
 
     path = prior.steps(steps, start)
     sampler = Sampler(

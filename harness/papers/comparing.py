@@ -9,6 +9,7 @@ import pandas as pd
 
 from ..analysis.labels import with_settings
 from ..analysis.provenance import runs
+from ..analysis.ranking import NO_SURROGATE
 from ..analysis.rates import cell_table
 from ..analysis.results import Results
 from ..analysis.sheets.sheet import (
@@ -51,7 +52,9 @@ def comparison_sheet(name: str, workspace: str | Path | None) -> Sheet:
         results.cells[~results.cells["is_control"]].sort_values("asked", kind="stable").index
     ]
 
-    measured = pd.DataFrame(_measured(cells, paper)).drop_duplicates(_PLACE, keep="last")
+    measured = pd.DataFrame(_measured(cells.fillna({"surrogate": NO_SURROGATE}), paper)).drop_duplicates(
+        _PLACE, keep="last"
+    )
     published = pd.DataFrame(
         [{**each, "column": _column(each)} for each in paper.entries()], columns=[*_PLACE, "published"]
     )
