@@ -136,8 +136,8 @@ def disks():
 
 
 def images():
-    data = photos(10_000, 224)
-    command = ["run", "--attack", "fgsm", "--victims", "linear", *TOYS, *data, "--batch-size", 32]
+    data = photos(10_000, 64)
+    command = ["run", "--attack", "fgsm", "--victims", "linear", *TOYS, *data, "--batch-size", 64]
     start, _ = timed(*command, "--limit", 1, "--workspace", "one")
     for count in (1000, 10_000):
         seconds, megabytes = timed(*command, "--limit", count, "--workspace", count)

@@ -18,6 +18,10 @@ class Unusable(HarnessError):
     """A model cannot take part: its weights cannot be had, or its classes are not the dataset's."""
 
 
+class Unwritable(HarnessError):
+    """The workspace's disk is full, or may not be written."""
+
+
 class WorkFailed(HarnessError):
     """The run finished, but some images failed. `results` holds its table."""
 

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from PIL import Image
 
 from .. import registry
-from ..errors import HarnessError, describe, some
+from ..errors import HarnessError, Unwritable, describe, some
 from ..keys import VERSIONS, digest, digest_file
 from .dataset import Dataset, Item
 from .detection import crop_face
@@ -134,6 +134,8 @@ def check_each(function: Callable[[Input], Output], images: Sequence[Input]) -> 
     def attempt(image: Input) -> list[Output]:
         try:
             return [function(image)]
+        except Unwritable:
+            raise
         except (HarnessError, FileNotFoundError, PermissionError) as error:
             problems.append(describe(error))
             return []

@@ -12,17 +12,19 @@ from filelock import ReadWriteLock, Timeout
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.exc import DatabaseError, IntegrityError, OperationalError
 
-from ..errors import HarnessError
+from ..errors import HarnessError, Unwritable
 from ..keys import digest_bytes
 from . import DATABASE, workspace_path
 from .schema import REVISION
 
 _FULL = "What was stored is safe. Free some space, and the same command resumes."
-_UNWRITABLE = "Nothing was changed. Make the folder writable, or choose another --workspace."
+_UNWRITABLE = "What was stored is safe. Make the folder writable, or choose another --workspace."
 _CORRUPT = (
     "It was left as it is. Restore a backup, or see what `sqlite3 results.db .recover` saves from a copy."
 )
 _ADVICE = {
+    "ENOSPC": _FULL,
+    "EDQUOT": _FULL,
     "SQLITE_FULL": _FULL,
     "SQLITE_READONLY": _UNWRITABLE,
     "SQLITE_CANTOPEN": _UNWRITABLE,
@@ -69,18 +71,16 @@ class Workspace:
         except IntegrityError:
             raise
         except DatabaseError as error:
-            code = getattr(error.orig, "sqlite_errorname", "")
-            advice = next((text for start, text in _ADVICE.items() if code.startswith(start)), "")
             raise HarnessError(
-                f"{self.path / DATABASE} cannot be used: {error.orig}. {advice}".strip()
+                f"{self.path / DATABASE} cannot be used: {error.orig}. {_advice(error.orig)}".strip()
             ) from error
 
     @contextmanager
     def writing(self, alone: bool = False) -> Iterator[None]:
         """Runs and merges may overlap. Whatever removes rows or files must be `alone`."""
         with self.connect() as connection:
-            if (verdict := connection.exec_driver_sql("PRAGMA quick_check(1)").scalar()) != "ok":
-                raise HarnessError(f"{self.path / DATABASE} is corrupt ({verdict}). {_CORRUPT}")
+            if connection.exec_driver_sql("PRAGMA quick_check(1)").scalar() != "ok":
+                raise HarnessError(f"{self.path / DATABASE} is corrupt. {_CORRUPT}")
         with ExitStack() as held:
             with self._on_disk():
                 lock = held.enter_context(
@@ -97,10 +97,10 @@ class Workspace:
         try:
             yield
         except (OSError, sqlite3.OperationalError, OperationalError) as error:
-            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            reason = getattr(error, "strerror", None) or getattr(error, "orig", error)
-            raise HarnessError(
-                f"{self.path} cannot be written: {reason}. {_FULL if full else _UNWRITABLE}"
+            cause = getattr(error, "orig", error)
+            reason = getattr(cause, "strerror", None) or cause
+            raise Unwritable(
+                f"{self.path} cannot be written: {reason}. {_advice(cause) or _UNWRITABLE}"
             ) from error
 
     def image_path(self, image: str) -> Path:
@@ -136,6 +136,11 @@ class Workspace:
                 partial.replace(path)
             finally:
                 partial.unlink(missing_ok=True)
+
+
+def _advice(error: object) -> str:
+    code = getattr(error, "sqlite_errorname", None) or errno.errorcode.get(getattr(error, "errno", 0), "")
+    return next((text for start, text in _ADVICE.items() if code.startswith(start)), "")
 
 
 def _connect(file: Path) -> Engine:
