@@ -99,7 +99,7 @@ class _Subject:
         self._touched: set[str] = set()
 
     def rules(self) -> Rules:
-        yield "gives valid images" + ", within the budget" * self._bounded, self._valid
+        yield "gives valid images" + (", within the budget" if self._bounded else ""), self._valid
         yield (
             "repeats under one seed",
             lambda: _same(self._made(self.batch_size), self.first, "Draw from the given rng."),
@@ -137,7 +137,7 @@ class _Subject:
         whole, before = self.batch, _snapshot(self.models)
         batch = copy.deepcopy(whole)[rows]
         if isinstance(self.component, Attack):
-            inputs = [batch, *[self.models["surrogate"]] * self.component.uses_surrogate]
+            inputs = [batch, self.models["surrogate"]][: self.component.positional]
         else:
             victim = Guarded(self.surrogate, self.surrogate.task, self._fitted)
             inputs = [batch.images, batch.rng, victim][: self.component.positional]

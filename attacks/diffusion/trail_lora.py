@@ -31,9 +31,10 @@ _DETAILS: Details = {
     "presets": {"small": {**SMALL, "rounds": 2}, "paper": PAPER},
     "needs": ["unconditional"],
 }
+_WITH_VIEWS: Details = {"defaults": {"views": 4, "distance_weight": 260.0}}
 
 
-@harness.attack("trail-views", control=resample, defaults={"views": 4, "distance_weight": 260.0}, **_DETAILS)
+@harness.attack("trail-views", control=resample, **_DETAILS | _WITH_VIEWS)
 @harness.attack("trail-lora", control=resample, **_DETAILS)
 def trail_lora(
     batch: harness.Batch,

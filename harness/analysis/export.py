@@ -11,6 +11,7 @@ from ..keys import digest, digest_file
 from . import gallery
 from .formats import to_csv
 from .results import Results
+from .sheets.sheet import applying
 
 MANIFEST = "manifest.csv"
 _COLUMNS = [
@@ -40,9 +41,9 @@ def export(results: Results, folder: Path, *, clean: bool = False, overwrite: bo
     taken: set[str] = set()
     parts = []
     for trial in trials.sort_values("trial_id").to_dict("records"):
-        place = [trial["dataset"], *["targeted"] * trial["targeted"]] if several else []
+        place = applying({trial["dataset"]: several, "targeted": several and trial["targeted"]})
         surrogate = [] if pd.isna(trial["surrogate_label"]) else [trial["surrogate_label"]]
-        surrogate += [f"through-{trial['against']}"] * trial["adaptive"]
+        surrogate += applying({f"through-{trial['against']}": trial["adaptive"]})
         images = (
             gallery.examples(results, trial["trial_id"]).drop(columns="id").rename(columns={"name": "id"})
         )

@@ -39,7 +39,7 @@ def to_text(sheet: Sheet) -> str:
     for heading, rows in sheet.sections:
         lines += ["", printable(heading)] if heading else ["  " + "─" * len(header)]
         lines += [f"  {next(rest)}" for _ in rows]
-    return "\n".join([*lines, *[""] * bool(sheet.notes), *sheet.notes])
+    return "\n".join([*lines, "", *sheet.notes]).rstrip()
 
 
 def to_markdown(sheet: Sheet) -> str:
@@ -53,7 +53,8 @@ def to_markdown(sheet: Sheet) -> str:
     rules = ("---" if index < sheet.text_columns else "--:" for index in range(len(sheet.header)))
     lines = [f"### {escaped(sheet.title)}", "", line(sheet.header), "| " + " | ".join(rules) + " |"]
     for heading, rows in sheet.sections:
-        lines += [line([Best(heading), *[""] * (len(sheet.header) - 1)])] * bool(heading)
+        if heading:
+            lines.append(line([Best(heading), *[""] * (len(sheet.header) - 1)]))
         lines += map(line, rows)
     return "\n".join([*lines, *(f"\n{escaped(note)}" for note in sheet.notes)])
 
@@ -75,10 +76,9 @@ def to_latex(sheet: Sheet) -> str:
         line(sheet.header),
     ]
     for heading, rows in sheet.sections:
-        lines += [
-            r"\midrule",
-            *[rf"\multicolumn{{{width}}}{{l}}{{\emph{{{_latex(heading)}}}}} \\"] * bool(heading),
-        ]
+        lines.append(r"\midrule")
+        if heading:
+            lines.append(rf"\multicolumn{{{width}}}{{l}}{{\emph{{{_latex(heading)}}}}} \\")
         lines += map(line, rows)
     return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}"])
 

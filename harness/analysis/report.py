@@ -48,9 +48,9 @@ class Scope:
         known = {each.name for each in fields(cls)}
         for name in named.keys() - known:
             raise unknown("option", name, known)
-        return cls(
-            workspace, **named | ({"run": [named["run"]]} if isinstance(named.get("run"), int) else {})
-        )
+        if isinstance(named.get("run"), int):
+            named["run"] = [named["run"]]
+        return cls(workspace, **named)
 
     def results(self) -> Results:
         results = Results.load(Workspace(self.workspace), self.run or None)

@@ -52,7 +52,7 @@ def _entry(component: "Component") -> dict[str, Any]:
     from ..registry import Victim
 
     summary = component.description.partition("\n\n")[0].replace("\n", " ")
-    name = component.name + "NAME" * bool(component.member)
+    name = f"{component.name}NAME" if component.member else component.name
     entry: dict[str, Any] = {
         "name": name,
         "kind": component.kind,
@@ -113,7 +113,7 @@ def _description(component: "Component") -> list[str | None]:
     from ..diffusion.prior import ABILITIES
     from ..registry import Attack
 
-    facts = [f"Paper: {component.paper}"] * bool(component.paper)
+    facts = [f"Paper: {component.paper}"] if component.paper else []
     for title, abilities in (("Needs a prior that", component.needs), ("It", component.abilities)):
         facts += (
             [f"{title} {' and '.join(ABILITIES[each] for each in sorted(abilities))}."] if abilities else []

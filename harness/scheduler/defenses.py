@@ -76,7 +76,7 @@ def _settings(defense: registry.Component, configurator: Configurator, workspace
     """The workspace's latest fit serves as the weights, unless the user sets others."""
     can_fit = isinstance(defense, Defense) and defense.fit is not None
     fitted = {"weights": file} if can_fit and (file := latest_fit(workspace, defense.name)) else {}
-    advice = f" Or fit it on your own images with `harness fit {defense.name}`." * can_fit
+    advice = f" Or fit it on your own images with `harness fit {defense.name}`." if can_fit else ""
     if (
         can_fit
         and not fitted

@@ -94,7 +94,7 @@ class Records:
         def merged(values: Callable[[Setting], Mapping[str, Any]]) -> Record:
             prefixed = len(chain.parts) > 1
             return {
-                f"{part.name}." * prefixed + key: value
+                f"{part.name}.{key}" if prefixed else key: value
                 for part in chain.parts
                 for key, value in values(part).items()
             }

@@ -117,7 +117,7 @@ class Request(BaseModel):
             elif name == "plugin":
                 arguments = [str(path) for path in value]
             elif isinstance(value, bool):
-                words += [_flag(name)] * value
+                words += [_flag(name)] if value else []
                 continue
             else:
                 arguments = (

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
-from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,7 +133,8 @@ class Ledger:
 
         # The last row and column take whatever was not asked for.
         grid = np.zeros((len(judges) + 1, len(order) + 1), np.uint8)
-        rows, columns = ({key: at for at, key in enumerate(keys)} for keys in (judges, order))
+        rows = {judge: at for at, judge in enumerate(judges)}
+        columns = {sample: at for at, sample in enumerate(order)}
         for sample, victim, defense, bits in self.rows(answered):
             grid[rows.get((victim, defense), -1), columns.get(sample, -1)] = bits
         for sample, defense in self.rows(undefended):
@@ -151,7 +151,9 @@ class Ledger:
         for cell in listed:
             by_trial[cell.trial].append(cell)
         before = cache(partial(self.outcomes, order=order))
-        metrics, outcomes, unfinished = {}, {}, []
+        metrics: dict[int, Values] = {}
+        outcomes: dict[int, Values] = {}
+        unfinished: list[Cell] = []
         for trial, own in by_trial.items():
             query = select(examples.c.sample_id, *examples.c[METRICS]).where(
                 examples.c.method_id == trial.method
@@ -162,8 +164,10 @@ class Ledger:
             }
             judges = tuple((cell.victim, cell.defense) for cell in own)
             paired = _paired(before(trial.baseline, judges), self.outcomes(trial.method, judges, order))
-            outcomes |= {cell.id: {"outcomes": row.tobytes()} for cell, row in zip(own, paired, strict=True)}
-            unfinished += compress(own, ~(paired & np.uint8(Outcome.JUDGED)).all(1))
+            for cell, row in zip(own, paired, strict=True):
+                outcomes[cell.id] = {"outcomes": row.tobytes()}
+                if not (row & Outcome.JUDGED).all():
+                    unfinished.append(cell)
         self.amend(trials, metrics)
         self.amend(cells, outcomes)
         return unfinished
