@@ -137,7 +137,8 @@ def process(*command):
 def whole_runs(options):
     """What each further image costs, with decoding, storing and judging, against the peer's generating."""
     victim, few, many = "resnet50-a1", 8, options.images
-    peer = race({"peer": peers.from_torchattacks(plain(victim), 10)["mi-fgsm"]}, SIZES, 1)["peer"]
+    peer = race({"peer": peers.from_torchattacks(plain(victim), 10)["mi-fgsm"]}, SIZES, 2)["peer"]
+    print(f"\ntorchattacks generates an image in {peer:.2f} s.")
     heading("`mi-fgsm`", f"{few} images, s", f"{many} images, s", "Each further image, against the peer")
     with dataset(many) as folder:
 

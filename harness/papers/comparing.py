@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from natsort import index_natsorted, ns
 
 from ..analysis.labels import with_settings
 from ..analysis.provenance import runs
@@ -55,6 +56,9 @@ def comparison_sheet(name: str, workspace: str | Path | None) -> Sheet:
     measured = pd.DataFrame(_measured(cells.fillna({"surrogate": NO_SURROGATE}), paper)).drop_duplicates(
         _PLACE, keep="last"
     )
+    measured = measured.iloc[
+        index_natsorted(measured["attack"], lambda each: (each != _CLEAN, each), alg=ns.FLOAT)
+    ]
     published = pd.DataFrame(
         [{**each, "column": _column(each)} for each in paper.entries()], columns=[*_PLACE, "published"]
     )
@@ -62,7 +66,10 @@ def comparison_sheet(name: str, workspace: str | Path | None) -> Sheet:
     data = places.merge(published, "left", _PLACE).merge(measured, "left", _PLACE)
 
     shown = data[data["surrogate"].isin(measured["surrogate"])]
-    columns = sorted(shown["column"].unique(), key=lambda column: column in METRIC_TITLES)
+    columns = sorted(
+        shown["column"].unique(),
+        key=lambda each: (each not in set(measured["column"]), each in METRIC_TITLES),
+    )
     sections = []
     for surrogate, rows in shown.groupby("surrogate", sort=False):
         texts = {(each["attack"], each["column"]): _entry(each) for each in rows.to_dict("records")}
