@@ -49,7 +49,7 @@ UNFOOLED, FOOLED = (kind(list(SURROGATE.members)) for kind in (Unfooled, Fooled)
 WITH_CONTROLS = [
     name
     for name, attack in registry.everything("attack").items()
-    if attack.control and attack.control.defaults
+    if attack.control and attack.control.defaults and "prior" in attack.parameters
 ]
 
 

@@ -72,14 +72,11 @@ def _rivals(results: Results) -> Iterator[tuple[str, pd.DataFrame]]:
         "adaptive is weaker than oblivious",
         paired(white[white["adaptive"]], white[~white["adaptive"]], *setting, "surrogate"),
     )
-    # An attack that has no `steps` takes one if it costs no more than one of its rival's.
-    single = paired(
-        bounded[bounded["steps"] > 1], bounded[bounded["steps"] == 1], "budget_label", "surrogate", "adaptive"
-    )
-    yield (
-        "one step beats many",
-        single[single["gradients_weak"] * single["steps"] <= single["gradients"] + 0.5],
-    )
+    # An attack that has no `steps` takes one if it costs no more gradients than one of its rival's steps.
+    single = bounded[(bounded["steps"] == 1) & (bounded["gradients"] > 0)]
+    pairs = paired(bounded[bounded["steps"] > 1], single, "budget_label", "surrogate", "adaptive")
+    each_step = (pairs["gradients"] / pairs["steps"]).clip(lower=1)
+    yield "one step beats many", pairs[pairs["gradients_weak"] <= each_step + 0.01]
     yield "transfer beats white-box", paired(white, cells[~cells["white_box"]], *setting, "adaptive")
     budgets = paired(bounded, bounded, "attack", "others", "surrogate", "adaptive")
     yield "a larger budget does worse", budgets[budgets["epsilon"] > budgets["epsilon_weak"]]
