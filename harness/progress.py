@@ -1,4 +1,4 @@
-"""Progress on stderr: bars at a terminal, and a line now and then in a log."""
+"""Progress on stderr: bars at a terminal, and a line now and then in a log or a notebook."""
 
 import logging
 import time
@@ -39,7 +39,7 @@ _bars = Progress(*_columns, console=console, transient=True, speed_estimate_peri
 @contextmanager
 def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
     """Yield a function that counts finished images. Several may be open at once."""
-    live = (console.is_terminal or console.is_jupyter) and log.isEnabledFor(logging.INFO)
+    live = console.is_terminal and log.isEnabledFor(logging.INFO)
     started = reported = time.monotonic()
     task, done = _bars.add_task(description, total=total), 0
 

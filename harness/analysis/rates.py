@@ -42,6 +42,19 @@ _COUNTS = {
 }
 _COSTS = {"seconds": "seconds_per_image", "gradients": "gradients_per_image"}
 
+# A notebook shows only ten columns from each end.
+_FIRST = [
+    "attack",
+    "surrogate",
+    "victim",
+    "defense",
+    "images",
+    "clean_accuracy",
+    "flip_rate",
+    "ci_low",
+    "ci_high",
+    "params",
+]
 _IDENTITY = [
     *(
         "attack",
@@ -128,7 +141,8 @@ def cell_table(results: Results) -> pd.DataFrame:
     )
     trials = cells["trial_id"].unique()
     quality = pd.DataFrame([quality_of(results, trial) for trial in trials], index=trials)
-    return table.join(quality.loc[cells["trial_id"]].set_axis(cells.index))
+    table = table.join(quality.loc[cells["trial_id"]].set_axis(cells.index))
+    return table[[*_FIRST, *table.columns.drop(_FIRST)]]
 
 
 def quality_of(results: Results, trial: int, images: int | None = None) -> dict[str, float]:
