@@ -20,6 +20,7 @@ from harness.scheduler.settings import Configurator
 registry.load_plugins()
 HARDWARE = Hardware.choose()
 DEVICE = HARDWARE.device
+SIZES = [32, 64] if DEVICE.type == "cuda" else [4, 8]
 
 
 @cache
