@@ -15,7 +15,9 @@ from harness.attacks.gradient import loop
 
 import harness
 from harness import HarnessError, registry
+from harness.keys import VERSIONS
 from harness.registry import code
+from harness.scheduler.settings import Configurator
 
 DESIGN_PLUGIN = '''
 @harness.attack("my-fgsm")
@@ -183,3 +185,13 @@ def test_a_plugin_is_keyed_by_the_built_in_parts_that_it_uses(plugin, monkeypatc
         registry.load_plugins([source])
         digests.append(registry.find("attack", "mine").code.digest)
     assert digests[0] != digests[1]
+
+
+def test_a_new_diffusion_core_recomputes_only_what_uses_it(monkeypatch):
+    def keys():
+        attacks = (registry.find("attack", name) for name in ("advad", "pgd"))
+        return [Configurator({}, "small").settings(each)[0].key for each in attacks]
+
+    before = keys()
+    monkeypatch.setitem(VERSIONS, "diffusion", 0)
+    assert [old == new for old, new in zip(before, keys(), strict=True)] == [False, True]

@@ -28,6 +28,8 @@ class Code:
     path: Path | None
     digest: str | None
     """None for code without a file, as in a notebook. What it calls cannot be followed."""
+    diffuses: bool = False
+    """Whether it imports the diffusion core, as an attack may without taking a prior."""
 
     @classmethod
     def of(cls, function: Callable[..., Any]) -> "Code":
@@ -41,7 +43,8 @@ class Code:
             hashed.update(files)
         for borrowed in [each for file, source in files.items() for each in _built_ins(source, file)]:
             files |= local_files(borrowed, "harness", _read)
-        return cls(path, digest(sorted(_without_prose(source) for source in files.values())))
+        diffuses = any(b"harness.diffusion" in source for source in files.values())
+        return cls(path, digest(sorted(_without_prose(source) for source in files.values())), diffuses)
 
     def __str__(self) -> str:
         return str(self.path or "an interactive session")

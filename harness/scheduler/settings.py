@@ -54,7 +54,7 @@ class Setting:
     @cached_property
     def key(self) -> str:
         # A file counts by its content, wherever it is kept.
-        diffusion = VERSIONS["diffusion"] if self.priors else None
+        diffusion = VERSIONS["diffusion"] if self.priors or self.component.code.diffuses else None
         return digest(
             self.name, self.component.function.__name__, self.code, self.params | self.weights, diffusion
         )
