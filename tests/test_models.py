@@ -18,6 +18,7 @@ import harness
 from harness import HarnessError, registry
 from harness.contract import check_contract
 from harness.errors import Unusable
+from harness.models.kernels import convolved_linear
 from harness.models.tuning import tune, tune_for_gradients
 from harness.models.weights import Weights, locate
 
@@ -57,6 +58,19 @@ def test_tuning_keeps_outputs_and_gradients(architecture, side):
         torch.cosine_similarity(*(gradient(each, IMAGES).flatten() for each in (tuned, model)), dim=0) > 0.999
     )
     assert tune_for_gradients(tune(model), torch.bfloat16, architecture).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_linear_layer_as_a_convolution_keeps_its_outputs_and_gradients(bias):
+    layer, tokens = nn.Linear(5, 7, bias), torch.randn(3, 5, 50, requires_grad=True)
+
+    def results():
+        output = layer(tokens.mT)
+        return output.view(-1), torch.autograd.grad(output.square().sum(), [tokens, layer.weight])
+
+    expected = results()
+    with convolved_linear():
+        torch.testing.assert_close(results(), expected, atol=1e-4, rtol=1e-4)
 
 
 class Awkward(nn.Module):

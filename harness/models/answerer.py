@@ -31,7 +31,8 @@ class Answerer(Model):
             count = len(self.classes or ())
             shifts = batch.labels.new_tensor([1 + int(digest(name), 16) % (count - 1) for name in batch.ids])
             others = (batch.labels + shifts) % count
-        return self.ask(images, torch.stack([batch.labels, others], dim=1))
+        with self.kernels():
+            return self.ask(images, torch.stack([batch.labels, others], dim=1))
 
     def evidence(self, images: Tensor, one: Batch) -> Tensor:
         return self.ask(images, one.labels.expand(len(images), 1))[:, 0]

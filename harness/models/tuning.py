@@ -14,7 +14,7 @@ from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..diffusion.prior import Prior
 from ..pixels import resize
-from .attention import PlainAttention
+from .kernels import ON_ONEDNN, convolved_linear, plain_attention
 from .model import Model
 from .strided import faster_form
 
@@ -29,6 +29,8 @@ _TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.15}
 def tune(model: Model) -> Model:
     """The model frozen and made as fast as float32 allows. Victims judge like this."""
     model.eval().requires_grad_(False)
+    if model.mean.is_cpu:
+        model.kernels = convolved_linear
     if not model.rewritable:
         return model
     images = probe(model)
@@ -115,13 +117,16 @@ def _fold_batch_norm(model: Model, images: Tensor) -> None:
 def _channels_last(model: Model, images: Tensor) -> None:
     model.to(memory_format=torch.channels_last)
     model.layout = torch.channels_last
+    for layer in model.modules() if model.mean.is_cpu else ():
+        if type(layer) is nn.Conv2d and layer.kernel_size == (1, 1):
+            layer.dilation = ON_ONEDNN
 
 
 def _bfloat16(model: Model, images: Tensor) -> None:
     model.module.to(torch.bfloat16)
     model.dtype = torch.bfloat16
     if model.mean.is_cpu:
-        model.kernels = PlainAttention
+        model.kernels = plain_attention
 
 
 def _unstride(model: Model, images: Tensor) -> None:

@@ -17,6 +17,7 @@ from ..defending.adaptive import AdaptiveSurrogate
 from ..defending.chain import Decision, Guarded, transform_all
 from ..errors import describe
 from ..keys import digest
+from ..models.kernels import convolved_linear
 from ..models.surrogate import Surrogate
 from ..pixels import from_bytes, to_bytes
 from ..quality import distortion
@@ -203,7 +204,7 @@ class Measure:
             inputs = [_decoded([picture.png for picture in pictures], device)]
             if self.paired:
                 inputs.append(_decoded([picture.clean_png for picture in pictures], device))
-            with torch.no_grad(), _full_float32():
+            with torch.no_grad(), _full_float32(), convolved_linear():
                 return [{"value": value} for value in network(*inputs).cpu().numpy()]
 
         return measure
