@@ -22,7 +22,7 @@ def table(header, rows):
 
 
 def summary(thing):
-    return (inspect.getdoc(thing) or "").partition("\n\n")[0]
+    return (inspect.getdoc(thing) or "").partition("\n\n")[0].replace("\n", " ")
 
 
 def code(*names):

@@ -1,5 +1,7 @@
 """Each part of TRAIL, and the whole of it through the real loaders."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 from harness.attacks.diffusion.resample import resample
@@ -119,3 +121,13 @@ def test_adapters_begin_as_the_control_raise_the_objective_and_leave_no_trace(re
         surrogate.margin(adapted, stand_in_batch()) > surrogate.margin(control, stand_in_batch()) + 0.1
     ).all()
     assert resample(stand_in_batch(), **settings).equal(control)
+
+
+def test_views_are_averaged():
+    def made(views):
+        settings = {"prior": StandInPrior(), "start": 2, "rounds": 1, "distance_weight": 10}
+        return trail_lora(stand_in_batch(), stand_in_surrogate(), views=views, **settings)
+
+    assert (made(3) - made(0)).abs().mean() > 1e-3
+    with patch.dict("harness.attacks.diffusion.trail_lora._VIEWS", resize=lambda images, rng: images):
+        torch.testing.assert_close(made(3), made(0), atol=1e-4, rtol=0)

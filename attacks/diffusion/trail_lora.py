@@ -8,6 +8,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from torch import Tensor
 
 import harness
+from harness.pixels import gradient
 from harness.registry import Details
 
 from ..gradient import views as parts
@@ -31,7 +32,8 @@ _DETAILS: Details = {
     "presets": {"small": {**SMALL, "rounds": 2}, "paper": PAPER},
     "needs": ["unconditional"],
 }
-_WITH_VIEWS: Details = {"defaults": {"views": 4, "distance_weight": 260.0}}
+_SHALLOWER = {"start": 2, "rounds": 5, "distance_weight": 160.0, "guidance_scale": 0.6}
+_WITH_VIEWS: Details = {"defaults": {"views": 12}, "presets": {"small": SMALL | _SHALLOWER, "paper": PAPER}}
 
 
 @harness.attack("trail-views", control=resample, **_DETAILS | _WITH_VIEWS)
@@ -52,17 +54,21 @@ def trail_lora(
     views: NonNegativeInt = 0,
     resolution: PositiveInt | None = None,
 ) -> Tensor:
-    """TRAIL with a low-rank adapter for each image, so that a whole batch adapts in one pass.
-
-    `trail-views` also averages the objective over `views` random versions of the image, to transfer better.
+    """TRAIL with a low-rank adapter for each image, so that a whole batch adapts in one pass. `trail-views`
+    also averages the objective over `views` random versions of the image, to transfer better.
     """
     # Streams of their own leave the last sampling exactly the noise that the control gets.
     rng, view_rng = batch.rng.fork("adaptation"), batch.rng.fork("views")
 
-    def adversarial(images: Tensor, batch: harness.Batch) -> Tensor:
-        versions = [_VIEWS[view](images, view_rng) for _ in range(views)] or [images]
-        return torch.stack([surrogate.margin(each, batch) for each in versions]).mean(0)
+    def over_views(images: Tensor, batch: harness.Batch) -> Tensor:
+        """It has the gradient of the views' mean margin, and never holds more than one view's graph."""
+        slopes = (
+            gradient(lambda x: surrogate.margin(_VIEWS[view](x, view_rng), batch), images)
+            for _ in range(views)
+        )
+        return (images * sum(slopes) / views).sum((1, 2, 3))
 
+    adversarial = over_views if views else surrogate.margin
     path = prior.steps(steps, start)
     sampler = Sampler(
         batch, adversarial, prior, path, distance_weight, guidance_scale, "unit-rms", resolution
