@@ -1,6 +1,7 @@
 """The parts of the speed table that time whole runs, with their loading, storing and judging."""
 
 import contextlib
+import re
 import subprocess
 import sys
 import tempfile
@@ -37,8 +38,17 @@ def dataset(count):
         yield Path(name)
 
 
-def process(*command):
-    return seconds(partial(subprocess.run, list(map(str, command)), check=True, capture_output=True))
+def process(*command, log=subprocess.PIPE):
+    run = partial(subprocess.run, list(map(str, command)), check=True, stdout=subprocess.PIPE, stderr=log)
+    return seconds(run)
+
+
+def stage_shares(log, total):
+    """From a run's own lines, such as "Judging with resnet18: 32 images in 0.4 s"."""
+    spent = Counter()
+    for label, taken in re.findall(r"^(.*): \d+ images in ([\d.]+) s$", log, re.MULTILINE):
+        spent[label.split()[0].replace("Checking", "Judging")] += float(taken)
+    return ", ".join(f"{name} {each / total:.0%}" for name, each in spent.most_common())
 
 
 def whole_runs(options):
@@ -100,7 +110,7 @@ def in_models():
 def grid(options):
     attacks, victims = "fgsm,pgd,mi-fgsm,di-fgsm", ["resnet50-a1", "resnet18", "mobilenet-v2", "vit-b16"]
     checkpoints = ",".join(registry.find("victim", each).defaults["weights"] for each in victims)
-    heading("4 attacks × 4 victims × 3 defenses", "The peer's script, s", "Ours, s", "Ratio")
+    heading("4 attacks × 4 victims × 3 defenses", "The peer's script, s", "Ours, s", "Ratio", "Our stages")
     for count in sorted({8, options.grid_images}):
         with dataset(count) as folder:
             flags = ["--attack", attacks, "--victims", ",".join(victims), "--surrogate", victims[0]]
@@ -112,11 +122,13 @@ def grid(options):
                 "--workspace",
                 folder / ".results",
             ]
-            own = process(*HARNESS, "run", *flags)
+            with (folder / ".log").open("w") as log:
+                own = process(*HARNESS, "run", *flags, log=log)
+            shares = stage_shares((folder / ".log").read_text(), own)
             theirs = process(
                 sys.executable, peers.__file__, folder, count, SIZES[-1], DEVICE, attacks, checkpoints
             )
-        row(f"{count} images", theirs, own, f"{theirs / own:.2f}×")
+        row(f"{count} images", theirs, own, f"{theirs / own:.2f}×", shares)
 
 
 def components(options):

@@ -170,7 +170,7 @@ if __name__ == "__main__":
     parser.add_argument("--only", default=",".join(PARTS), help="some of: %(default)s")
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--images", type=int, default=200)
-    parser.add_argument("--grid-images", type=int, default=16)
+    parser.add_argument("--grid-images", type=int, default=32)
     options = parser.parse_args()
     print(f"{HARDWARE.name}, torch {torch.__version__}")
     for part in options.only.split(","):
