@@ -6,6 +6,7 @@ computes nothing, and gives the arithmetic and the peak size of the tensors inst
 
 import argparse
 import contextlib
+import gc
 import runpy
 import time
 import weakref
@@ -70,7 +71,7 @@ SCHEDULE = adm.linear_schedule()
 CASES = {
     "trail": (stable_diffusion_2, 1, {"adaptation_steps": 2}),
     "trail-lora": (stable_diffusion_2, 8, {"rounds": 1}),
-    "diffattack": (stable_diffusion_2, 2, {"iterations": 2, "start": 1}),
+    "diffattack": (stable_diffusion_2, 4, {"iterations": 2, "start": 1}),
     "scoreadv": (
         partial(guided_diffusion, 1000),
         8,
@@ -99,7 +100,7 @@ class LiveBytes(TorchDispatchMode):
         self.total -= size
 
 
-def prepared(name, device, tuned):
+def prepared(name, device, tuned, **values):
     """A function that does the case's work, and how many images that is."""
     build, count, shorter = CASES[name]
     component = registry.find("defense" if name == "diffpure" else "attack", name)
@@ -121,7 +122,7 @@ def prepared(name, device, tuned):
         (batch.images, batch.rng) if name == "diffpure" else (batch, harness.Surrogate([model.to(device)]))
     )
     return partial(
-        component.function, *inputs, **component.defaults_under("paper") | shorter | {"prior": prior}
+        component.function, *inputs, **component.defaults_under("paper") | shorter | values | {"prior": prior}
     ), count
 
 
@@ -149,24 +150,29 @@ def unfused():
 
 
 def timed(make, device):
-    """Seconds per image after a first call, and peak gigabytes."""
-    torch.cuda.reset_peak_memory_stats(device)
+    """Seconds per image after a first call, and the most gigabytes that the allocator held."""
+    gc.collect()  # the last case's models
     work, count = make()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
     for _ in range(2):
         torch.cuda.synchronize(device)
         started = time.perf_counter()
         work()
         torch.cuda.synchronize(device)
-    return (time.perf_counter() - started) / count, torch.cuda.max_memory_allocated(device) / 1e9
+    return (time.perf_counter() - started) / count, torch.cuda.max_memory_reserved(device) / 1e9
 
 
 def on_a_gpu(device):
+    """`trail-lora` is set against plain TRAIL, and both take a quarter of their adaptation."""
+    longer, eager = {"trail": {"adaptation_steps": 25}, "trail-lora": {"rounds": 3}}, {}
     heading("Shortened", "Eager float32, s/image", "Ours", "Peak GB")
     for name in CASES:
+        make, plain = partial(prepared, name, device, **longer.get(name, {})), name.removesuffix("-lora")
         with patch("torch.optim.Adam", lambda *arguments, fused=None, **options: ADAM(*arguments, **options)):
-            eager, _ = timed(partial(prepared, name, device, False), device)
-        own, peak = timed(partial(prepared, name, device, True), device)
-        row(f"`{name}`", eager, f"{eager / own:.2f}×", peak)
+            eager[plain] = eager.get(plain) or timed(partial(make, tuned=False), device)[0]
+        own, peak = timed(partial(make, tuned=True), device)
+        row(f"`{name}`", eager[plain], f"{eager[plain] / own:.2f}×", peak)
     own, peak = timed(partial(llava, device), device)
     row("`llava-1.5-7b`", "", f"{own:.3f} s/image", peak)
 

@@ -93,7 +93,7 @@ def profile(options):
     heading("Work", "Images", "Seconds", "Arithmetic alone", "Largest shares")
     cases = {f"`mi-fgsm` on `{each}`": (ours("mi-fgsm", each, steps=1), 8) for each in SURROGATES}
     cases["`trail`"] = ours("trail", "resnet50-a1", adaptation_steps=2), 1
-    cases["`diffattack`"] = ours("diffattack", "resnet50-a1", iterations=1), 8
+    cases["`diffattack`"] = ours("diffattack", "resnet50-a1", iterations=1), 4
     cases["`diffpure`"] = purifier(), 1
     cases["Score-CAM"] = lambda *given: surrogate("resnet18").saliency(batch(*given), "score-cam", 64), 1
     for name, (function, count) in cases.items():
@@ -139,7 +139,7 @@ def diffusion(options):
     untuned, plain_seconds = setting("prior", "ddpm-cifar10-32"), {}
     prior = untuned.component.function(**loader().arguments(untuned)).eval().requires_grad_(False).to(DEVICE)
     heading("Small preset", "Images", "Eager float32, s/image", "Ours")
-    for name, count in (("trail", 1), ("scoreadv", 4), ("diffattack", 8), ("trail-lora", SIZES[-1])):
+    for name, count in (("trail", 1), ("scoreadv", 4), ("diffattack", 4), ("trail-lora", SIZES[-1])):
         attack, (images, labels) = setting("attack", name), photos(count)
         whole = batch(images, labels, targeted=name == "scoreadv")
         if name != "trail-lora":

@@ -1,5 +1,6 @@
 """No attack or defense leaves a tensor on the CPU, and the gradient loop never waits for the device."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -24,21 +25,26 @@ PLACED = [
 ]
 
 
+def called(component, device, mode=None):
+    """What a shortened attack or defense makes of stand-ins on this device."""
+    batch, surrogate = stand_in_batch(targeted=True, count=1), stand_in_surrogate().to(device)
+    moved = {name: getattr(batch, name).to(device) for name in ("images", "labels", "targets")}
+    batch = replace(batch, **moved, rng=harness.Rng(batch.ids, device))
+    values = {name: SHORT.get(name, value) for name, value in component.defaults_under("small").items()}
+    values |= {"prior": StandInPrior().to(device)} if "prior" in values else {}
+    guarded = harness.Guarded(surrogate, surrogate.task)
+    inputs = [batch, surrogate] if component.kind == "attack" else [batch.images, batch.rng, guarded]
+    with mode or nullcontext():
+        made = component.function(*inputs[: component.positional], **values)
+    return getattr(made, "scores", made)
+
+
 @pytest.mark.parametrize("component", PLACED, ids=lambda component: component.name)
 def test_everything_stays_on_the_device(component, monkeypatch):
     monkeypatch.setattr(
         torch.optim, "Adam", partial(lambda adam, *a, fused=None, **k: adam(*a, **k), torch.optim.Adam)
     )
-    batch, surrogate = stand_in_batch(targeted=True, count=1), stand_in_surrogate().to("meta")
-    moved = {name: getattr(batch, name).to("meta") for name in ("images", "labels", "targets")}
-    batch = replace(batch, **moved, rng=harness.Rng(batch.ids, "meta"))
-    values = {name: SHORT.get(name, value) for name, value in component.defaults_under("small").items()}
-    values |= {"prior": StandInPrior().to("meta")} if "prior" in values else {}
-    guarded = harness.Guarded(surrogate, surrogate.task)
-    inputs = [batch, surrogate] if component.kind == "attack" else [batch.images, batch.rng, guarded]
-
-    with ShapesOnly() as device:
-        made = component.function(*inputs[: component.positional], **values)
-    assert getattr(made, "scores", made).is_meta
+    device = ShapesOnly()
+    assert called(component, "meta", device).is_meta
     if ".gradient." in component.function.__module__ or component.name in ("trail-lora", "diffpure"):
         assert device.reads == 0

@@ -28,7 +28,7 @@ from harness.diffusion.sampling import ddim_with_null, invert, tune_null_text
     },
     needs=["unconditional"],
     control={"iterations": 0},
-    batch_size=8,  # the graph spans every step, with its attention maps
+    batch_size=4,  # the graph spans every step, with its attention maps
 )
 def diffattack(
     batch: harness.Batch,
