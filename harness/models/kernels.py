@@ -53,7 +53,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: An
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     by_mkl = input.is_cpu and input.dtype == torch.float32 and torch.backends.mkl.is_available()
-    if not by_mkl or weight.ndim != 2 or input.shape[:-1].numel() < _FEWEST_ROWS:
+    dense = (weight.ndim, weight.layout) == (2, torch.strided)
+    if not (by_mkl and dense) or input.shape[:-1].numel() < _FEWEST_ROWS:
         return F.linear(input, weight, bias)
     pixels = input.reshape(1, -1, 1, input.shape[-1]).movedim(3, 1)
     output = F.conv2d(pixels, weight[:, :, None, None], bias, dilation=ON_ONEDNN)
