@@ -142,11 +142,8 @@ def llava(device):
     return judge, 1
 
 
-def unfused():
-    return patch(
-        "torch.optim.Adam",
-        lambda *arguments, fused=None, **options: ADAM(*arguments, **options, foreach=False),
-    )
+def unfused(**forced):
+    return patch("torch.optim.Adam", lambda *given, fused=None, **options: ADAM(*given, **options, **forced))
 
 
 def timed(make, device):
@@ -169,8 +166,9 @@ def on_a_gpu(device):
     heading("Shortened", "Eager float32, s/image", "Ours", "Peak GB")
     for name in CASES:
         make, plain = partial(prepared, name, device, **longer.get(name, {})), name.removesuffix("-lora")
-        with patch("torch.optim.Adam", lambda *arguments, fused=None, **options: ADAM(*arguments, **options)):
-            eager[plain] = eager.get(plain) or timed(partial(make, tuned=False), device)[0]
+        if name == plain:
+            with unfused():
+                eager[name], _ = timed(partial(make, tuned=False), device)
         own, peak = timed(partial(make, tuned=True), device)
         row(f"`{name}`", eager[plain], f"{eager[plain] / own:.2f}×", peak)
     own, peak = timed(partial(llava, device), device)
@@ -184,7 +182,7 @@ def by_shapes(device):
         "llava-1.5-7b": partial(llava, device)
     }
     for name, make in makers.items():
-        with LiveBytes() as memory, shapes_only(), unfused():
+        with LiveBytes() as memory, shapes_only(), unfused(foreach=False):
             work, count = make()
             memory.peak = 0  # loading in float32 is done on the CPU
             with FlopCounterMode(display=False) as counter:

@@ -17,3 +17,8 @@ def aligned(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
         f"{{:{'<' if index < text_columns else '>'}{width}}}" for index, width in enumerate(widths)
     )
     return [printable(template.format(*row)).rstrip() for row in rows]
+
+
+def first_paragraph(text: str) -> str:
+    """As one line."""
+    return text.partition("\n\n")[0].replace("\n", " ")

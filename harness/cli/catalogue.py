@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from ..text import aligned
+from ..text import aligned, first_paragraph
 from . import options
 from .options import option
 
@@ -51,7 +51,7 @@ def _entry(component: "Component") -> dict[str, Any]:
     from ..models.weights import is_on_disk
     from ..registry import Victim
 
-    summary = component.description.partition("\n\n")[0].replace("\n", " ")
+    summary = first_paragraph(component.description)
     name = f"{component.name}NAME" if component.member else component.name
     entry: dict[str, Any] = {
         "name": name,

@@ -66,10 +66,8 @@ def comparison_sheet(name: str, workspace: str | Path | None) -> Sheet:
     data = places.merge(published, "left", _PLACE).merge(measured, "left", _PLACE)
 
     shown = data[data["surrogate"].isin(measured["surrogate"])]
-    columns = sorted(
-        shown["column"].unique(),
-        key=lambda each: (each not in set(measured["column"]), each in METRIC_TITLES),
-    )
+    ours = set(measured["column"])
+    columns = sorted(shown["column"].unique(), key=lambda each: (each not in ours, each in METRIC_TITLES))
     sections = []
     for surrogate, rows in shown.groupby("surrogate", sort=False):
         texts = {(each["attack"], each["column"]): _entry(each) for each in rows.to_dict("records")}

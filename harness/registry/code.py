@@ -43,8 +43,8 @@ class Code:
             hashed.update(files)
         for borrowed in [each for file, source in files.items() for each in _built_ins(source, file)]:
             files |= local_files(borrowed, "harness", _read)
-        diffuses = any(b"harness.diffusion" in source for source in files.values())
-        return cls(path, digest(sorted(_without_prose(source) for source in files.values())), diffuses)
+        texts = sorted(_without_prose(source) for source in files.values())
+        return cls(path, digest(texts), diffuses=any("harness.diffusion" in text for text in texts))
 
     def __str__(self) -> str:
         return str(self.path or "an interactive session")
