@@ -8,10 +8,8 @@ from contextlib import chdir
 from pathlib import Path
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 import harness
 from harness import registry
@@ -70,34 +68,6 @@ def busy(count=400):
     print(f"Busy {sum(ASLEEP) / seconds:.0%} of the time. The host adds {added:.1f} ms an image.")
 
 
-def read_backs():
-    class Counting(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            self.count += function.__name__ in (
-                "item",
-                "tolist",
-                "cpu",
-                "__bool__",
-                "__int__",
-                "__float__",
-                "equal",
-            )
-            return function(*args, **kwargs or {})
-
-    victims, data = [Sleeping() for _ in range(4)], (torch.rand(640, 3, 32, 32), torch.arange(640) % 3)
-    for size in (8, 64):
-        counts = []
-        for batches in (2, 3):  # the difference is one batch, with its clean images
-            with Counting() as mode:
-                timed("mi-fgsm", victims, dataset=data, batch_size=size, limit=batches * size)
-            counts.append(mode.count)
-        print(
-            f"A batch of {size}, judged clean, attacked and judged again: {counts[1] - counts[0]} read-backs."
-        )
-
-
 def small(count=10_000):
     """One step of a linear model, on 32-pixel images in memory and in files."""
     write_photos(count, 32)
@@ -110,7 +80,7 @@ def small(count=10_000):
         print(f"{name}: {wall:.2f} ms an image, models included, and {processor:.2f} ms of processor time.")
 
 
-PARTS = {each.__name__: each for each in (busy, read_backs, small)}
+PARTS = {each.__name__: each for each in (busy, small)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -15,7 +15,8 @@ from conftest import write_photos
 from torch.overrides import TorchFunctionMode
 
 from harness import WorkFailed
-from harness.engine import sizing, source, worker
+from harness.api import interim
+from harness.engine import grid, sizing, source, worker
 from harness.models.hardware import Hardware
 
 
@@ -39,6 +40,33 @@ def test_victims_that_do_not_fit_together_give_the_same_results(run, monkeypatch
     together = run("pgd", "toys", set={"pgd.epsilon": 6 / 255}, workspace="together", **options)
     monkeypatch.setattr(Hardware, "cache_bytes", 0)
     assert run("pgd", "toys", set={"pgd.epsilon": 6 / 255}, **options)[columns].equals(together[columns])
+
+
+def test_a_slow_victim_is_checked_on_few_images_and_judges_last(run, monkeypatch, capsys):
+    monkeypatch.setattr(sizing.Footprint, "is_slow", property(lambda self: self.pixels == 24**2))
+    table = run("pgd", "conv,linear", set={"pgd.epsilon": 0.2})
+    lines = [
+        line.partition(" in ")[0] for line in capsys.readouterr().err.splitlines() if " images in " in line
+    ]
+    assert lines == [
+        "Checking linear: 12 images",
+        "Checking conv: 5 images",
+        "pgd on linear: 12 images",
+        "Judging clean images: 7 images",
+        "Judging pgd on linear: 12 images",
+    ]
+    assert table["flipped"].tolist() == [12, 12]
+
+
+@pytest.mark.parametrize(("targeted", "verb"), [(False, "flips"), (True, "reaches its target")])
+def test_a_long_run_says_its_rates_so_far(run, monkeypatch, capsys, targeted, verb):
+    monkeypatch.setattr(interim, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(
+        grid.Grid, "_next_pack", property(lambda self: 0, lambda self, _: None), raising=False
+    )
+    options = {"set": {"pgd.epsilon": 0.4}, "targeted": targeted, "batch_size": 12, "limit": 8}
+    run("pgd", "conv", defenses="none,jpeg", **options)
+    assert f"So far, pgd from linear {verb} 8/8 on conv, 8/8 on conv under jpeg." in capsys.readouterr().err
 
 
 class ReadBacks(TorchFunctionMode):

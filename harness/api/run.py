@@ -33,6 +33,7 @@ from ..storage import schema, workspace_path
 from ..storage.store import Store
 from ..storage.workspace import NoResults, Workspace
 from .experiments import plan_table, say_what_is_left_out
+from .interim import Interim
 from .preview import preview
 
 log = logging.getLogger(__name__)
@@ -152,8 +153,9 @@ def _execute(context: Context, command: str | None) -> int:
         if plan.goal and (records.stored(victim) or {}).get("access") != "gradients":
             count = sum(grid.unjudged(entrant.id) for grid in grids) + (plan.goal.texts == ("",))
             log.info("%s will be sent up to %d requests, and more only to retry them.", victim.name, count)
+    interim = None if plan.request.audit else Interim(store.workspace, number)
     for grid in grids:
-        grid.fill()
+        grid.fill(interim)
     if plan.request.metrics:
         measuring = Measuring(context, grids[0].clean)
         for grid in grids:

@@ -17,7 +17,7 @@ from ..planning.plan import Method, Plan
 from ..planning.settings import Setting
 from ..registry.code import is_built_in
 from ..storage import schema
-from ..storage.store import Store
+from ..storage.store import Column, Store
 from .pipeline import Backend, Job, run_jobs
 from .records import CLEAN, Records
 from .sink import Destination, Sink
@@ -127,33 +127,30 @@ class Checks:
             raise HarnessError(f"An attack on {member.name} cannot adapt: {reason}.")
 
     def _check_accuracy(self, model: Setting) -> None:
-        store, source, victim = self._store, self._source, self._rows[model]["id"]
-        (none,), (clean,) = (
-            store.add(schema.defenses, [self._records.defense(NONE, 0)]),
-            store.add(schema.methods, [CLEAN]),
-        )
-        first = dict(islice(source.samples.items(), _CHECKED_IMAGES))
+        """A slow model would hold up the whole run, so it stops once enough images are right."""
+        store, victim = self._store, self._rows[model]["id"]
+        (none,) = store.add(schema.defenses, [self._records.defense(NONE, 0)])
+        (clean,) = store.add(schema.methods, [CLEAN])
+        first = dict(islice(self._source.samples.items(), _CHECKED_IMAGES))
+        classes = len(self._rows[model]["classes"]) if self._is_classifier(model) else None
         answers = store.answers(clean, victim, none, first)
-        if waiting := [number for number in first if number not in answers]:
-            step = Step(
-                None,
-                [
-                    Branch(
-                        "image",
-                        None,
-                        {(victim, none): Judge(model, NONE, 0, self.sizes.usual([model]), (victim, none))},
-                    )
-                ],
-            )
-            with Sink(store) as sink:
-                commit = partial(sink.put, Destination(clean, None, {"image": source.clean}, {none: "image"}))
-                read = partial(source.read, {"image": source.clean})
-                run_jobs(self._backend, [Job(f"Checking {model.name}", step, waiting, read, commit)])
-            answers = store.answers(clean, victim, none, first)
+        waiting = [number for number in first if number not in answers]
+        enough = _above_chance(len(first), classes)
+        size = enough if self._footprints[model].is_slow else len(first)
+        while waiting and sum(correct for _, correct in answers.values()) < enough:
+            self._judge(model, (victim, none), clean, waiting[:size])
+            answers, waiting = store.answers(clean, victim, none, first), waiting[size:]
         if answers and not self._plan.request.allow_low_accuracy:
             shifts = [answer - first[number].label for number, (answer, _) in answers.items()]
-            classes = len(self._rows[model]["classes"]) if self._is_classifier(model) else None
             _stop_near_chance(model.name, sum(correct for _, correct in answers.values()), shifts, classes)
+
+    def _judge(self, model: Setting, column: Column, clean: int, samples: Sequence[int]) -> None:
+        judge, images = Judge(model, NONE, 0, self.sizes.usual([model]), column), self._source.clean
+        step = Step(None, [Branch("image", None, {column: judge})])
+        with Sink(self._store) as sink:
+            commit = partial(sink.put, Destination(clean, None, {"image": images}, {column[1]: "image"}))
+            read = partial(self._source.read, {"image": images})
+            run_jobs(self._backend, [Job(f"Checking {model.name}", step, samples, read, commit)])
 
     def _is_classifier(self, model: Setting) -> bool:
         return bool(self._rows[model]["task"] == Classifier.task.name)
@@ -173,14 +170,20 @@ class Checks:
         )
 
 
+def _above_chance(count: int, class_count: int | None) -> int:
+    """The fewest right answers that are more than a tenth of the way from chance to perfect."""
+    chance = 1 / class_count if class_count else 0
+    return int(count * (chance + 0.1 * (1 - chance))) + 1
+
+
 def _stop_near_chance(victim: str, correct: int, shifts: Sequence[int], class_count: int | None) -> None:
     """If clean accuracy is near chance, raise, or warn while there are too few images to be sure.
 
     `shifts` holds each answer minus its label. A model that says yes or no has no `class_count`,
     and is stopped only if it is almost never right.
     """
-    count, chance = len(shifts), 1 / class_count if class_count else 0
-    if correct > count * (chance + 0.1 * (1 - chance)):
+    count = len(shifts)
+    if correct >= _above_chance(count, class_count):
         return
     if class_count is None:
         cause = "Likely causes: labels or pairs that belong to other images, or a threshold that is too high."
@@ -199,7 +202,7 @@ def _stop_near_chance(victim: str, correct: int, shifts: Sequence[int], class_co
         )
     found = f"{victim} gets {correct} of {count} clean images right, which is near chance. {cause}"
     # A model that is only half way from chance to perfect would rarely do this badly.
-    fair = (1 + chance) / 2
+    fair = (1 + (1 / class_count if class_count else 0)) / 2
     if sum(comb(count, k) * fair**k * (1 - fair) ** (count - k) for k in range(correct + 1)) <= 0.02:
         raise HarnessError(f"{found} If the data is really this hard, pass --allow-low-accuracy.")
     log.warning("%s", found)

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -36,6 +36,7 @@ class Grid:
         self.cells = self._open_cells()
         store.record(schema.requests, [{"cell_id": cell.id, "run_id": run} for cell in self.cells])
         self._stale: set[int] = set()
+        self._follower: Callable[[], None] | None = None
         self._unfinished = self.pack(self.cells)
 
     def _open_cells(self) -> list[Cell]:
@@ -69,9 +70,12 @@ class Grid:
         rows = [{"trial_id": trial, "victim_id": v, "defense_id": d} for trial, _, _, v, d in grid]
         return [Cell(cell, *parts) for cell, parts in zip(store.add(schema.cells, rows), grid, strict=True)]
 
-    def fill(self) -> None:
-        """An image is attacked along with the first group of victims, and read again for each later one."""
-        context = self._context
+    def fill(self, follower: Callable[[], None] | None = None) -> None:
+        """An image is attacked along with the first group of victims, and read again for each later one.
+
+        `follower` is called every few seconds, when reports have more to show.
+        """
+        context, self._follower = self._context, follower
         for defense, version in self._jobs.versions.items():
             if version not in ("image", defense):
                 self._store.share_defended(int(version), defense)
@@ -135,6 +139,8 @@ class Grid:
         self._stale |= {row["method_id"] for table in rows for row in table}
         if time.monotonic() > self._next_pack:
             self.pack([cell for cell in self._unfinished if cell.method in self._stale])
+            if self._follower:
+                self._follower()
 
     def pack(self, cells: Sequence[Cell]) -> list[Cell]:
         """Bring the copies that reports read up to date, and return the cells that are not whole."""

@@ -31,10 +31,10 @@ from ..models.checkpoints import explain
 from ..models.describer import Describer
 from ..models.embedder import Embedder
 from ..models.hardware import Hardware
-from ..models.inspection import inspect_model
+from ..models.inspection import fixed_images, inspect_model
 from ..models.model import Model
 from ..models.surrogate import Surrogate
-from ..models.tuning import Tuning, probe, tune, tune_for_gradients, tune_prior
+from ..models.tuning import Tuning, tune, tune_for_gradients, tune_prior
 from ..pixels import from_bytes, in_colour
 from ..planning.defenses import Chain
 from ..planning.settings import Setting
@@ -93,8 +93,9 @@ class Loader:
         if not self.facts.photos and self._selection and self._selection.dataset.has_photos:
             first = [each for sample in self._selection.samples[:2] for each in self._selection.read(sample)]
             self.facts.photos = [each for each in first[:2] if each.shape == first[0].shape]
-        device = self.hardware.device
-        return from_bytes(self.facts.photos, device) if self.facts.photos else probe().to(device)
+        if not self.facts.photos:
+            return fixed_images(torch.empty(0, 3, 224, 224, device=self.hardware.device))[:2]
+        return from_bytes(self.facts.photos, self.hardware.device)
 
     def sent(self) -> Counter[str]:
         """The images sent to each model that counts them."""

@@ -23,6 +23,7 @@ _MOST_IMAGES = 256
 _FEWEST_BATCHES_TO_SEARCH = 32
 _POOL_IMAGES, _POOL_BATCHES, _POOL_VALUES = 1024, 8, 2**25
 _SECONDS_A_BATCH = 180
+_SLOW = 10**14  # in bytes of weights × pixels, about six times ViT-B/16
 
 
 class Footprint(NamedTuple):
@@ -31,6 +32,10 @@ class Footprint(NamedTuple):
     """That its network takes, if it resizes."""
     activations: int
     """For one image."""
+
+    @property
+    def is_slow(self) -> bool:
+        return self.bytes * self.pixels > _SLOW
 
     @classmethod
     def of(cls, model: Model, photo: Tensor) -> "Footprint":
@@ -104,15 +109,15 @@ class Sizes:
         )
 
     def groups(self, victims: Iterable[Setting]) -> list[list[Setting]]:
-        """The smallest first, since a table should start to fill early."""
+        """The smallest first, and each slow one alone, since a table should start to fill early."""
         groups: list[list[Setting]] = []
-        room = -1
-        for victim in sorted(victims, key=lambda each: self._footprints[each].bytes):
-            if self._footprints[victim].bytes > room:
+        room, footprints = -1, self._footprints
+        for victim in sorted(victims, key=lambda each: (footprints[each].is_slow, footprints[each].bytes)):
+            if footprints[victim].bytes > room or footprints[victim].is_slow:
                 groups.append([])
                 room = self._plan.hardware.cache_bytes // 2
             groups[-1].append(victim)
-            room -= self._footprints[victim].bytes
+            room -= footprints[victim].bytes
         return groups
 
 

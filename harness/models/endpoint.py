@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-import httpx
+import httpx2
 import tenacity
 
 from ..core.errors import HarnessError
@@ -60,7 +60,7 @@ class Endpoint:
         self._key = _key_in(key_env) if key_env else ""
         scheme = "Bearer " if key_header.lower() == "authorization" and " " not in self._key else ""
         headers = {key_header: scheme + self._key} if self._key else {}
-        self._client = httpx.Client(headers=headers, timeout=timeout, follow_redirects=False)
+        self._client = httpx2.Client(headers=headers, timeout=timeout, follow_redirects=False)
         self._timeout, self._gap, self._retries, self._next = timeout, 1 / rate, retries, 0.0
 
     def request(self, method: str, path: str = "", json: object = None) -> Any:
@@ -80,9 +80,9 @@ class Endpoint:
         self._next = time.monotonic() + self._gap
         try:
             response, content = self._exchange(method, url, body)
-        except httpx.TimeoutException:
+        except httpx2.TimeoutException:
             raise _Busy(f"gave no answer within {self._timeout:g} s") from None
-        except httpx.RequestError as error:
+        except httpx2.RequestError as error:
             raise _Busy(f"could not be reached ({self._quoted(str(error))})") from None
         if response.is_success:
             with suppress(ValueError, RecursionError):
@@ -90,7 +90,7 @@ class Endpoint:
         status, said = response.status_code, self._quoted(content.decode(errors="replace"))
         if response.is_success:
             raise HarnessError(f"{url} did not answer in JSON: {said}")
-        if status == httpx.codes.TOO_MANY_REQUESTS or response.is_server_error:
+        if status == httpx2.codes.TOO_MANY_REQUESTS or response.is_server_error:
             raise _Busy(
                 f"answered {status} {said}".strip(), _seconds(response.headers.get("Retry-After", ""))
             )
@@ -101,14 +101,14 @@ class Endpoint:
         advice = " Name the variable that holds its key with key_env." if status in (401, 403) else ""
         raise HarnessError(f"{url} answered {status} {said}".strip() + f".{advice}")
 
-    def _exchange(self, method: str, url: str, body: object) -> tuple[httpx.Response, bytes]:
+    def _exchange(self, method: str, url: str, body: object) -> tuple[httpx2.Response, bytes]:
         # The client's limit is on each read, which a server that trickles would never reach.
         deadline, content = time.monotonic() + self._timeout, bytearray()
         with self._client.stream(method, url, json=body) as response:
             for chunk in response.iter_bytes():
                 content += chunk
                 if time.monotonic() > deadline:
-                    raise httpx.ReadTimeout("too slow")
+                    raise httpx2.ReadTimeout("too slow")
                 if len(content) > _MOST_BYTES:
                     raise HarnessError(f"{url} answered with more than {_MOST_BYTES >> 20} MiB, the limit.")
         return response, bytes(content)

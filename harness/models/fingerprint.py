@@ -23,8 +23,8 @@ from .foreign import Foreign
 
 # With these, answers can come from somewhere that no digest sees.
 _ELSEWHERE = {
-    *("socket", "http", "urllib", "urllib3", "requests", "httpx", "aiohttp", "grpc", "tritonclient"),
-    *("subprocess", "ctypes", "openai", "anthropic", "boto3", "botocore", "ray"),
+    *("socket", "http", "urllib", "urllib3", "requests", "httpx", "httpx2", "aiohttp", "grpc"),
+    *("tritonclient", "subprocess", "ctypes", "openai", "anthropic", "boto3", "botocore", "ray"),
     *("onnxruntime", "openvino", "tensorrt", "tensorflow", "keras", "jax", "jaxlib", "sklearn"),
 }
 _READING = {"open", "load", "load_file", "loadtxt", "read_text", "read_bytes", "environ", "getenv", "globals"}

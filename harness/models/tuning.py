@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from ..core.errors import describe
-from ..pixels import resize
 from .foreign import Foreign, Function
 from .kernels import ON_ONEDNN, convolved_linear, plain_attention
 from .model import Model
@@ -80,11 +79,6 @@ def tune_for_gradients(
 
 def tune_prior(prior: Module, device: torch.device, dtype: torch.dtype) -> Module:
     return prior.eval().requires_grad_(False).to(device, dtype).to(memory_format=torch.channels_last)
-
-
-def probe() -> Tensor:
-    """Two fixed images that are smooth, as photos are, for when there are none."""
-    return resize(torch.rand(2, 3, 7, 7, generator=torch.Generator().manual_seed(0)), 224)
 
 
 class _Behaviour(NamedTuple):
