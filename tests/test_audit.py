@@ -1,5 +1,6 @@
 """`harness audit` on the toy world, where a class leads by 12 levels: 5 leave every image, and 7 none."""
 
+import itertools
 import shlex
 import sys
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from test_deployed import server as server
 import harness
 from harness import HarnessError, WorkFailed
 from harness.analysis.audits import mcnemar
+from harness.engine.worker import Worker
 
 
 @pytest.fixture
@@ -66,6 +68,36 @@ def test_the_exit_status_follows_the_bar_and_the_stored_command_repeats_it(comma
     assert [row | {"run": 0} for row in again.json] == [row | {"run": 0} for row in finished.json]
     for form in ("table", "csv", "markdown", "latex"):
         assert "race" in command("--epsilon", "5/255", "--format", form).out
+
+
+@pytest.mark.parametrize("value", ["[0.5,0.25]", '"a, b"', "64", "4/255", "1,2"])
+def test_the_stored_command_gives_each_setting_back_as_it_was_typed(command, plugin, value):
+    source = plugin(
+        "@harness.attack('mine')\n"
+        "def mine(batch, *, epsilon: float = 0.1, value: float | tuple[float, float] | str = 0):\n"
+        "    return batch.images"
+    )
+    finished = command(
+        "--epsilon", "5/255", "--attack", "mine", "--plugin", source, "--set", f"mine.value={value}"
+    )
+    assert shlex.split(finished.err.splitlines()[0])[-2:] == ["--set", f"mine.value={value}"]
+
+
+@pytest.mark.parametrize("batches", [3, 5, 6])
+def test_an_interrupted_audit_claims_nothing_and_resumes(audited, monkeypatch, batches):
+    perform, done = Worker.perform, itertools.count()
+
+    def interrupted(self, step, items):
+        if step.first and next(done) == batches:
+            raise KeyboardInterrupt
+        return perform(self, step, items)
+
+    options = {"epsilon": "5/255,7/255,9/255", "attack": "pgd", "batch_size": 3}
+    monkeypatch.setattr(Worker, "perform", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        audited(**options)
+    assert not harness.report(table="audits").query("epsilon > 6 / 255")["robust"].any()
+    assert audited(**options)["robust"].tolist() == [12, 0, 0]
 
 
 def test_an_audit_with_failed_images_never_passes(audited):

@@ -7,8 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+from conftest import TOYS
 from ray.cluster_utils import Cluster
 
+import harness
 from harness import HarnessError, WorkFailed
 from harness.api import run as session
 from harness.core.errors import Unusable
@@ -72,6 +74,17 @@ def test_two_nodes_give_the_same_images_and_counts_though_a_worker_is_killed(
     assert spread[COUNTS].equals(run(**options, workspace="alone")[COUNTS])
     assert images("spread") == images("alone")
     assert not ray.is_initialized()
+
+
+def test_an_audit_on_workers_counts_as_in_one_process(photos):
+    options = {"epsilon": "5/255,7/255", "plugin": [TOYS], "batch_size": 4}
+    alone, spread = (
+        harness.audit("conv", photos, workspace=str(workers), workers=workers, **options)
+        for workers in (None, 1)
+    )
+    counts = ["robust", "failed", "gradients_per_image", "queries"]
+    assert spread[counts].equals(alone[counts])
+    assert spread["robust"].tolist() == [12, 0]
 
 
 def test_local_workers_stay_on_loopback_and_an_image_that_kills_them_fails_alone(

@@ -96,7 +96,9 @@ class Finding:
         found = [f"{text} ({n:,} image{'s' * int(n > 1)})." for text, n in counts.items() if n]
         if self.spent("queries") and not self.spent("gradients"):
             seen = "labels" if self.access == "labels" or self.attacks == ["hopskipjump"] else "scores"
-            found.append(f"An upper bound: the attacker had only {seen}. One with gradients may break more.")
+            found.append(
+                f"An upper bound: the attacker had only {seen}. One with gradients may break many more."
+            )
         if source := self._source:
             low, high = wilson(self.clean.sum(), len(self.clean))
             if not low <= source["clean"] <= high:

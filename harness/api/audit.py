@@ -18,7 +18,7 @@ from ..core.errors import HarnessError, WorkFailed, unknown
 from ..core.text import value_text
 from ..core.weights import without_secrets
 from ..engine.pipeline import Backends
-from ..planning.request import Request
+from ..planning.request import Request, spell_sweeps
 from ..registry import Attack, Component
 from .run import Confirm, execute, make_plans, raise_failures
 
@@ -202,11 +202,12 @@ def _settings(
 
 def _command(request: Request, own: Mapping[str, Any], given: Sequence[str]) -> str:
     """What repeats the audit: a command, or a call if a part of it is a Python object."""
-    words = shlex.split(request.model_copy(update={"dataset": None}).command)[2:]
+    words = shlex.split(request.model_copy(update={"dataset": None, "set": {}}).command)[2:]
     options: list[tuple[str, str | None]] = [(k, str(value)) for k, value in own.items() if value is not None]
     for word, following in zip(words, [*words[1:], "--"], strict=True):
         if word.startswith("--") and (name := word[2:].replace("-", "_")) in {*given} - {"fresh"}:
             options.append((name, None if following.startswith("--") else following))
+    options += [("set", each) for each in spell_sweeps(request.set)]
     victims = [without_secrets(name) for name in request.victims]
     named = isinstance(request.dataset, str)
     if named and not request.objects:

@@ -221,7 +221,17 @@ def _spell(value: Any) -> str:
         and round(value * 255) / 255 == value
     ):
         return f"{round(value * 255)}/255"
-    return json.dumps(value, separators=(",", ":"))
+    return json.dumps(value, separators=(",", ":"), default=str)
+
+
+def spell_sweeps(sweeps: Mapping[str, list[Any]]) -> list[str]:
+    """The `--set` arguments for sweeps whose text no parameter has read yet, such as `[0.5,0.5,0.5]`."""
+
+    def spell(value: Any) -> str:
+        is_whole = isinstance(value, str) and value.strip() and parse_sweeps(f"a={value}") == {"a": [value]}
+        return str(value) if is_whole else _spell(value)
+
+    return [without_secrets(f"{key}={','.join(map(spell, values))}") for key, values in sweeps.items()]
 
 
 def read_requests(config: Path | None, options: Mapping[str, Any]) -> list[Request]:
