@@ -103,7 +103,7 @@ def test_local_workers_stay_on_loopback_and_an_image_that_kills_them_fails_alone
 
     monkeypatch.setattr(ray, "shutdown", look)
     settings = {"mortal": {"folder": str(tmp_path), "poison": "red/red1"}}
-    with pytest.raises(WorkFailed, match=r"its worker died.*1 images, such as red/red1") as raised:
+    with pytest.raises(WorkFailed, match=r"its worker died.*\(red/red1") as raised:
         run("mortal", plugin=[plugin(MORTAL)], set=settings, workers=1, batch_size=4)
     assert raised.value.results[["images", "failed", "flipped"]].to_numpy().tolist() == [[11, 1, 11]]
     assert not (tmp_path / f"worker-{os.getpid()}").exists()

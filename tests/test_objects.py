@@ -93,3 +93,16 @@ def test_an_attack_gets_one_channel_only_if_data_and_model_have_one(taken, given
 def test_six_images_that_are_all_wrong_stop_the_run():
     with pytest.raises(HarnessError, match="0 of 6 clean images"):
         harness.run("fgsm", brightest((0, 2, 1)), dataset=DATA, limit=6)
+
+
+def test_check_takes_what_a_notebook_holds():
+    def careless(batch, *, epsilon: float = 0.1):
+        return batch.images + epsilon
+
+    @harness.defense("my-identity")
+    def identity(images, rng):
+        return images
+
+    assert "outside [0, 1]" in harness.check(careless)[0].problem
+    for sound in (identity, nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 1000))):
+        assert {each.problem for each in harness.check(sound)} == {None}

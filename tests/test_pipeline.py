@@ -135,7 +135,7 @@ def mine(batch):
     part.fail("no luck", torch.tensor([name.endswith("1") for name in part.ids]))
     return batch.images
 """)
-    with pytest.raises(WorkFailed, match=r"no luck \(1 images, such as red/red1"):
+    with pytest.raises(WorkFailed, match=r"no luck \(red/red1"):
         run("mine", plugin=[mine])
     assert query("SELECT notes FROM examples WHERE notes IS NOT NULL") == [('["red"]',)] * 3
 

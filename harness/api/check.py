@@ -16,6 +16,7 @@ from ..engine.loader import Loader
 from ..models.classifier import Classifier
 from ..models.hardware import Hardware
 from ..pixels import gradient
+from ..planning.objects import component_of
 from ..planning.request import parse_sweeps
 from ..planning.settings import Configurator, Setting
 from ..registry import Attack, Component, Defense, load_plugins, named
@@ -34,10 +35,14 @@ class _Broken(Exception):
     pass
 
 
-def check(name: str, *, plugin: Sequence[str | Path] = (), set: Any = ()) -> list[Finding]:
-    """Do what `harness check` does, and return each rule with what breaks it, or None."""
+def check(name: Any, *, plugin: Sequence[str | Path] = (), set: Any = ()) -> list[Finding]:
+    """Do what `harness check` does, and return each rule with what breaks it, or None.
+
+    In place of a name it takes an attack's function, a decorated function, or a module.
+    """
     load_plugins(map(Path, [plugin] if isinstance(plugin, str | Path) else plugin))
-    return [each for component in named(name) for each in check_contract(component, parse_sweeps(set))]
+    components = named(name) if isinstance(name, str) else [component_of(name)]
+    return [each for component in components for each in check_contract(component, parse_sweeps(set))]
 
 
 def check_contract(component: Component, sweeps: Mapping[str, list[Any]] | None = None) -> list[Finding]:

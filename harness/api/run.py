@@ -172,7 +172,7 @@ def raise_failures(results: Results) -> None:
     if table["failed"].any():
         causes = failures(results).groupby(["stage", "error"], sort=False)["image"].agg(["first", "nunique"])
         lines = [
-            f"{stage}: {error} ({count} images, such as {first})"
+            f"{stage}: {error} ({first if count == 1 else f'{count} images, such as {first}'})"
             for (stage, error), first, count in causes.itertuples()
         ]
         listed = some(lines, 5, "\n  ")

@@ -48,6 +48,15 @@ def name_objects(options: Mapping[str, Any]) -> dict[str, Any]:
     return named | {"objects": objects}
 
 
+def component_of(thing: Any) -> Component:
+    """Where nothing says what it is, a function is an attack unless it was registered as something else."""
+    kinds: list[Kind] = ["defense", "victim"]
+    own = [
+        kind for kind in kinds if any(each.function is thing for each in registry.everything(kind).values())
+    ]
+    return _component(own[0] if own else "attack" if inspect.isfunction(thing) else "victim", thing)
+
+
 def _component(kind: Kind, thing: Any) -> Component:
     if isinstance(thing, str):
         return registry.find(kind, thing)
