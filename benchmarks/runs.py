@@ -129,25 +129,3 @@ def grid(options):
                 sys.executable, peers.__file__, folder, count, SIZES[-1], DEVICE, attacks, checkpoints
             )
         row(f"{count} images", theirs, own, f"{theirs / own:.2f}×", shares)
-
-
-def components(options):
-    """`noise` costs nothing, which leaves the defense, victim or metric to see each image twice."""
-    usual, few = {"attack": "noise", "victims": "resnet18", "preset": "small"}, 8
-    cases = [
-        *(("victims", each) for each in ("resnet18", "vit-b16", "clip-b32", "smolvlm-256m")),
-        *(("defenses", each) for each in ("jpeg", "bit-red", "rp", "diffpure")),
-        ("metrics", "dino"),
-    ]
-    heading("With `noise`", f"{few} images: CLI, s", "Python, s", "Images", "Each further image, ms")
-    with dataset(options.images) as folder:
-        for kind, name in cases:
-            own = usual | {kind: name, "dataset": folder}
-            many = 2 * few if name in ("smolvlm-256m", "diffpure") else options.images
-            flags = [f"--{option}={value}" for option, value in own.items()]
-            cli = process(*HARNESS, "run", *flags, "--limit", few, "--workspace", folder / f".{name}")
-            _, short, long = (  # the first imports what it needs
-                seconds(partial(harness.run, **own, limit=count, workspace=folder / f".{name}-{count}"))
-                for count in (1, few, many)
-            )
-            row(f"`{name}`", cli, short, str(many), f"{1000 * (long - short) / (many - few):.0f}")

@@ -22,7 +22,7 @@ from contest import (
     setting,
     surrogate,
 )
-from runs import components, grid, whole_runs
+from runs import grid, whole_runs
 
 import harness
 from harness.pixels import resize
@@ -158,8 +158,7 @@ def diffusion(options):
 
 
 PARTS = {
-    each.__name__: each
-    for each in (gradients, surrogates, profile, saliency, diffusion, whole_runs, grid, components)
+    each.__name__: each for each in (gradients, surrogates, profile, saliency, diffusion, whole_runs, grid)
 }
 
 if __name__ == "__main__":

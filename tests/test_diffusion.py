@@ -17,8 +17,8 @@ from harness.core.patterns import choose
 from harness.diffusion.adaptation import whole
 from harness.diffusion.pipelines import load_pipeline
 from harness.diffusion.sampling import ddim_with_null, invert, tune_null_text
-from harness.diffusion.winograd import use_winograd
 from harness.models.tuning import tune_prior
+from harness.models.winograd import use_winograd
 
 close = partial(torch.testing.assert_close, atol=2e-4, rtol=1e-3)
 BLOCKS = ("down_blocks", "mid_block", "up_blocks")
@@ -248,10 +248,11 @@ def test_stepping_during_the_backward_pass_is_plain_adam(monkeypatch):
     close(fast(images), untrained)
 
 
-def test_winograds_convolution_has_the_values_and_gradients_of_the_plain_one():
-    plain, images = nn.Conv2d(64, 96, 3, padding=1), torch.randn(7, 64, 16, 20, requires_grad=True)
+@pytest.mark.parametrize(("count", "size"), [(7, (16, 20)), (1, (44, 60))])
+def test_winograds_convolution_has_the_values_and_gradients_of_the_plain_one(count, size):
+    plain, images = nn.Conv2d(64, 96, 3, padding=1), torch.randn(count, 64, *size, requires_grad=True)
     use_winograd(fast := copy.deepcopy(plain))
     assert type(fast) is not nn.Conv2d
-    slope = torch.randn(7, 96, 16, 20) / 10
+    slope = torch.randn(count, 96, *size) / 10
     close(fast(images), plain(images))
     close(*(torch.autograd.grad(each(images), [images, *each.parameters()], slope) for each in (fast, plain)))

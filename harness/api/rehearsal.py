@@ -10,11 +10,11 @@ import torch
 from ..core.batch import Batch
 from ..core.rng import Rng
 from ..diffusion.untrained import UNTRAINED
-from ..diffusion.winograd import use_winograd
 from ..models.classifier import Classifier
 from ..models.model import Model
 from ..models.surrogate import Surrogate
 from ..models.tuning import tune_for_gradients, tune_prior
+from ..models.winograd import use_winograd
 from ..registry import Component
 
 SURROGATE, SIZE, _CLASSES = "resnet50", 224, 1000

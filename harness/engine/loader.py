@@ -25,7 +25,6 @@ from ..defending.adaptive import AdaptiveSurrogate
 from ..defending.chain import Transform, Wrapper
 from ..defending.fitted import fitted_to
 from ..diffusion.prior import Prior
-from ..diffusion.winograd import use_winograd
 from ..metrics.budget import Budget
 from ..models.checkpoints import explain
 from ..models.describer import Describer
@@ -35,6 +34,7 @@ from ..models.inspection import fixed_images, inspect_model
 from ..models.model import Model
 from ..models.surrogate import Surrogate
 from ..models.tuning import Tuning, tune, tune_for_gradients, tune_prior
+from ..models.winograd import use_winograd
 from ..pixels import from_bytes, in_colour
 from ..planning.defenses import Chain
 from ..planning.settings import Setting

@@ -11,11 +11,11 @@ from ..core.batch import Batch
 from ..core.keys import digest
 from ..core.text import with_settings
 from ..defending.adaptive import AdaptiveSurrogate
-from ..diffusion.winograd import use_winograd
 from ..metrics.budget import Budget
 from ..models.inspection import inspect_model
 from ..models.surrogate import Surrogate
 from ..models.tuning import tune, tune_for_gradients, tune_prior
+from ..models.winograd import use_winograd
 from ..planning.defenses import Chain
 from ..planning.plan import Imported, Method, Plan
 from ..planning.settings import Setting

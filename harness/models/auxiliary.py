@@ -10,6 +10,7 @@ from torch import nn
 
 from ..core.errors import HarnessError, describe
 from .checkpoints import explain, load_weights
+from .winograd import use_winograd
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -35,4 +36,6 @@ def _kept(
     except Exception as error:
         cause = f"{path} does not hold weights for {make.__name__}. {describe(error)[:200]}"
         raise HarnessError(explain(error, [path]) or cause) from error
+    if is_empty:  # one of ours, which is known to take it
+        use_winograd(network)
     return network.eval().requires_grad_(False).to(device).to(memory_format=torch.channels_last)

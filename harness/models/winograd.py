@@ -1,6 +1,6 @@
 """3×3 convolutions with a quarter of the multiplications (Lavin and Gray 2016), for float32 on a CPU.
 
-They are most of a denoiser's time. cuDNN does this by itself, but oneDNN does not.
+They are most of a denoiser's or a purifier's time. cuDNN does this by itself, but oneDNN does not.
 """
 
 from typing import Any
@@ -85,11 +85,12 @@ class _WeightGradient(torch.autograd.Function):
 def _convolve(images: Tensor, kernels: Tensor) -> Tensor:
     (count, channels, height, width), outputs = images.shape, kernels.shape[2]
     result = torch.empty(count, outputs, height, width, memory_format=torch.channels_last, device="cpu")
-    at_once = max(1, _PIXELS_AT_ONCE // (height * width))
+    at_once, rows = (max(1, _PIXELS_AT_ONCE // pixels) for pixels in (height * width, 4 * width))
     for part, place in zip(images.split(at_once), result.split(at_once), strict=True):
         patches = F.pad(part.movedim(1, 3), (0, 0, 1, 1, 1, 1)).unfold(1, 6, 4).unfold(2, 6, 4)
-        spectra = _PATCH @ patches.permute(4, 5, 0, 1, 2, 3).reshape(36, -1)
-        tiles = _OUTPUT @ (spectra.view(36, -1, channels) @ kernels).view(36, -1)
         tiled = place.movedim(1, 3).view(-1, height // 4, 4, width // 4, 4, outputs)
-        tiled.copy_(tiles.view(4, 4, -1, height // 4, width // 4, outputs).permute(2, 3, 0, 4, 1, 5))
+        for band, target in zip(patches.split(rows, 1), tiled.split(rows, 1), strict=True):
+            spectra = _PATCH @ band.permute(4, 5, 0, 1, 2, 3).reshape(36, -1)
+            tiles = _OUTPUT @ (spectra.view(36, -1, channels) @ kernels).view(36, -1)
+            target.copy_(tiles.view(4, 4, *band.shape[:3], outputs).permute(2, 3, 0, 4, 1, 5))
     return result
