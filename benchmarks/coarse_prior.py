@@ -1,7 +1,10 @@
 """What a diffusion prior adds to `coarse` at equal distortion. A plugin: see docs/coarse.md."""
 
+from functools import partial
+from unittest.mock import patch
+
 from harness.attacks.coarse.allowance import Allowance
-from harness.attacks.coarse.attack import climb, coarse
+from harness.attacks.coarse.attack import coarse
 from torch import Tensor
 
 import harness
@@ -33,12 +36,6 @@ class Denoised(Allowance):
 
 @harness.attack("coarse-prior", needs=["pixels"], defaults={"prior": "ddpm-cifar10-32"})
 def coarse_prior(batch: harness.Batch, surrogate: harness.Surrogate, *, prior: harness.Prior) -> Tensor:
-    """`coarse` with its defaults and no trimming, each step's change passed through the prior."""
-    values = coarse.__kwdefaults__
-    assert values
-    allowance = Denoised(
-        batch.images, 1 - values["ssim"], 10 ** (-values["psnr"] / 20), values["energy"], prior
-    )
-    return allowance.apply(
-        climb(batch, surrogate, allowance, values["steps"], values["softness"], values["resolution"])
-    )
+    """`coarse` with its defaults, each step's change passed through the prior."""
+    with patch("harness.attacks.coarse.attack.Allowance", partial(Denoised, prior=prior)):
+        return coarse(batch, surrogate)

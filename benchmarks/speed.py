@@ -28,7 +28,9 @@ import harness
 from harness.pixels import resize
 
 CNN, *_ = SURROGATES = "resnet50-a1", "mobilenet-v2", "vit-b16"
-RATIOS = "Fastest peer", "Its s/image", f"Ours, {HARDWARE.precision}", "Ours, fp32"
+# The peer's precision, and ours.
+PAIRS = [("fp32", "fp32"), *[("bf16", "bf16"), ("fp32", "bf16")] * (HARDWARE.precision == "bf16")]
+RATIOS = "Fastest peer", "Its s/image", *(f"Our {own} against its {theirs}" for theirs, own in PAIRS)
 
 
 def ours(name, victim, precision="auto", **values):
@@ -77,10 +79,15 @@ def surrogates(options):
 
 
 def against(rivals, name, victim, values, rounds):
-    own = {precision: ours(name, victim, precision, **values) for precision in ("auto", "fp32")}
-    times = race(rivals | own, SIZES, rounds)
-    best = min(rivals, key=times.get)
-    return best, times[best], *(f"{times[best] / times[each]:.2f}×" for each in own)
+    contenders = {}
+    for precision in {own for _, own in PAIRS}:
+        cast = torch.autocast(DEVICE.type, torch.bfloat16, enabled=precision == "bf16")
+        contenders |= {(library, precision): cast(attack) for library, attack in rivals.items()}
+        contenders["ours", precision] = ours(name, victim, precision, **values)
+    times = race(contenders, SIZES, rounds)
+    best = min(rivals, key=lambda library: times[library, "fp32"])
+    ratios = (min(times[each, theirs] for each in rivals) / times["ours", own] for theirs, own in PAIRS)
+    return best, times[best, "fp32"], *(f"{each:.2f}×" for each in ratios)
 
 
 def profile(options):

@@ -3,9 +3,11 @@
 from dataclasses import replace
 
 import pytest
+import timm
 import torch
 from harness.attacks.coarse.allowance import Allowance
 from harness.attacks.coarse.attack import coarse
+from harness.attacks.coarse.decay import Decay, blocks_of
 from harness.attacks.coarse.softening import SoftGates, at_lower_resolution
 from torch import nn
 
@@ -44,7 +46,7 @@ def noise(*shape):
 def test_each_rounded_image_keeps_both_floors_and_reaches_one(channels, size, ssim, psnr):
     batch = stand_in_batch()
     batch = replace(batch, images=rounded(resize(batch.images[:, :channels], size)))
-    images = coarse(batch, stand_in_surrogate(), ssim=ssim, psnr=psnr, steps=2, enough=None)
+    images = coarse(batch, stand_in_surrogate(), ssim=ssim, psnr=psnr, steps=2, scale=1)
     found = distances(rounded(images), batch.images)
     used = torch.maximum((1 - found["ssim"]) / (1 - ssim), 10 ** ((psnr - found["psnr"]) / 10))
     assert ((used > 0.9) & (used <= 1 + 1e-4)).all()
@@ -53,17 +55,15 @@ def test_each_rounded_image_keeps_both_floors_and_reaches_one(channels, size, ss
 @pytest.mark.parametrize("targeted", [False, True])
 def test_it_meets_the_goal_on_its_surrogate(targeted):
     batch, surrogate = stand_in_batch(targeted), stand_in_surrogate()
-    assert surrogate.is_fooled(coarse(batch, surrogate, ssim=0.3, psnr=14), batch).all()
+    assert surrogate.is_fooled(coarse(batch, surrogate, ssim=0.3, psnr=14, scale=1, steps=50), batch).all()
 
 
-def test_a_change_is_trimmed_only_while_the_margin_stays_enough():
-    surrogate, clean = stand_in_surrogate(), stand_in_batch()
-    whole, spared, trimmed = (
-        coarse(stand_in_batch(), surrogate, ssim=0.1, psnr=10, enough=each) for each in (None, 1e6, 0.1)
+def test_scale_multiplies_the_change():
+    clean = stand_in_batch().images
+    half, whole = (
+        coarse(stand_in_batch(), stand_in_surrogate(), ssim=0.1, psnr=26, scale=each) for each in (0.5, 1)
     )
-    assert spared.equal(whole)
-    assert (distances(trimmed, clean.images)["l2"] < distances(whole, clean.images)["l2"]).all()
-    assert (surrogate.margin(trimmed, clean) >= 0.1).all()
+    assert distances(half, clean)["l2"] == pytest.approx(distances(whole, clean)["l2"] / 2, rel=0.03)
 
 
 def test_the_change_goes_to_texture_and_to_lightness():
@@ -110,3 +110,32 @@ def test_only_a_network_that_takes_any_size_runs_smaller_and_only_for_a_while():
     with at_lower_resolution(harness.Surrogate(models), 0.75, stand_in_batch().images):
         assert [each.size[0] for each in models] == [168, 224, 32]
     assert [each.size[0] for each in models] == [224, 224, 32]
+
+
+class Doubling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Identity()
+
+    def forward(self, x):
+        return x + self.branch(x)
+
+
+def test_decay_passes_on_a_share_of_the_change_and_only_while_it_is_entered():
+    network = nn.Sequential(Doubling(), Doubling(), Doubling(), nn.Flatten())
+    surrogate = harness.Surrogate([harness.Classifier(network, size=None)])
+    clean, changed = torch.full((1, 3, 1, 1), 0.25), torch.full((1, 3, 1, 1), 0.75).requires_grad_()
+    with Decay(surrogate, 0.25, clean) as decay:
+        decay.around(clean)
+        assert surrogate(changed).tolist() == [[8 * (0.25 + 0.25 * 0.5)] * 3]
+        assert surrogate(changed.detach()).tolist() == [[6] * 3]
+    assert surrogate(changed).tolist() == [[6] * 3]
+
+
+@pytest.mark.parametrize(
+    ("name", "count"), [("resnet18", 8), ("mobilenetv2_050", 17), ("vit_tiny_patch16_224", 12), ("vgg11", 0)]
+)
+def test_the_blocks_of_common_networks_are_found(name, count):
+    with torch.device("meta"):
+        model = timm.create_model(name).eval()
+        assert len(blocks_of(model, torch.zeros(1, 3, 224, 224))) == count
