@@ -53,9 +53,13 @@ def speed(count=8):
     between = time.process_time()
     ours = model.describe(from_bytes(photos, torch.device("cpu")))
     plain, own = between - started, time.process_time() - between
+    with torch.no_grad():
+        model(from_bytes(photos[:1], torch.device("cpu")))
+    encoder = time.process_time() - between - own
     same = sum(a == b for a, b in zip(ours, theirs, strict=True))
     print(
         f"{plain / count:.2f} against {own / count:.2f} CPU s an image: {plain / own:.2f}×.",
+        f"The image encoder alone takes {encoder:.2f}.",
         f"The same words: {same} of {count}.",
     )
 
