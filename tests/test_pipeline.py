@@ -58,6 +58,18 @@ def test_a_slow_victim_is_checked_on_few_images_and_judges_last(run, monkeypatch
     assert table["flipped"].tolist() == [12, 12]
 
 
+def test_a_slow_surrogate_takes_one_image_at_a_time_on_a_cpu(run, monkeypatch):
+    sizes = []
+
+    def mine(batch, surrogate):
+        sizes.append(len(batch))
+        return batch.images
+
+    monkeypatch.setattr(sizing, "_SLOW", 0)
+    run(mine, limit=3)
+    assert sizes == [1, 1, 1]
+
+
 @pytest.mark.parametrize(("targeted", "verb"), [(False, "flips"), (True, "reaches its target")])
 def test_a_long_run_says_its_rates_so_far(run, monkeypatch, capsys, targeted, verb):
     monkeypatch.setattr(interim, "_QUIET_SECONDS", 0)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 import harness
+from harness.core import progress
 from harness.pixels import gradient, unit_mean_abs
 
 from .balls import Ball, Norm
@@ -53,7 +54,7 @@ def ascend(
     ball = Ball(batch.images, norm, epsilon)
     x = ball.inside(batch.rng) if random_start else batch.images
     velocity = torch.zeros_like(x)
-    for _ in range(steps):
+    for _ in progress.steps(range(steps), "Attacking"):
         velocity = momentum * velocity + normalise(smooth(estimator(slope, x, velocity)))
         x = ball.project(x + step_size * ball.steepest(velocity))
     # The sign of NaN is zero, so a broken gradient would otherwise pass for a robust model.

@@ -74,6 +74,10 @@ class Sizes:
     def of_attack(self, method: Method) -> tuple[int, int]:
         """The images that it is given at once, and those that the device takes at once."""
         capacity = self.usual([method.attack, *method.surrogate, *method.against.parts])
+        if self._plan.hardware.device.type == "cpu" and any(
+            self._footprints[each].is_slow for each in method.surrogate
+        ):
+            capacity = self._given or 1  # one image fills the cores, and each takes a gigabyte or more
         key = self._key("batch size", *map(self._backend.loader.identity, method.surrogate))
         is_long = len(self._plan.selection.samples) >= _FEWEST_BATCHES_TO_SEARCH * capacity
         if method.surrogate and not (self._given or self.is_slow(method)):
