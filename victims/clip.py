@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, Literal, cast
 
@@ -53,21 +53,33 @@ def zero_shot(
         "simple": open_clip.SIMPLE_IMAGENET_TEMPLATES,
         "openai": open_clip.OPENAI_IMAGENET_TEMPLATES,
     }
-    # Embedding 1,000 names takes minutes on a CPU.
+    # Embedding 1,000 names takes ten seconds on a CPU, for each template.
     version = (str(file.resolve()), file.stat().st_mtime_ns, file.stat().st_size)
     cached = cache_folder() / f"clip-text-{digest(architecture, tag, version, names, templates)}.pt"
     if not cached.exists():
         texts = open_clip.build_zero_shot_classifier(
-            model, open_clip.get_tokenizer(architecture), names, phrases[templates]
+            partial(_unpadded, model), open_clip.get_tokenizer(architecture), names, phrases[templates]
         )
         cached.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(texts, partial := cached.with_suffix(f".{os.getpid()}"))
-        partial.replace(cached)
+        torch.save(texts, unfinished := cached.with_suffix(f".{os.getpid()}"))
+        unfinished.replace(cached)
     return harness.Classifier(
         _ZeroShot(model.visual, model.logit_scale.detach().exp() * torch.load(cached, weights_only=True)),
         classes=classes or names,
         **preprocessing,
     )
+
+
+def _unpadded(clip: Any, text: Tensor) -> object:
+    """`clip(text=text)`, without the padding that a causal tower never sees. It is most of 77 tokens."""
+    if getattr(clip, "attn_mask", None) is None or clip.text_pool_type != "argmax":
+        return clip(text=text)
+    end = int(text.argmax(1).max()) + 1
+    shorter = {
+        "positional_embedding": clip.positional_embedding[:end],
+        "attn_mask": clip.attn_mask[:end, :end],
+    }
+    return torch.func.functional_call(clip, shorter, kwargs={"text": text[:, :end]})
 
 
 class _Matching(harness.Describer):

@@ -92,7 +92,9 @@ class Grid:
     def _fill(self, cells: Sequence[Cell], retry: bool) -> None:
         """Methods follow each other through the pipeline, which pauses only if one needs earlier results."""
         columns: dict[int, dict[Column, None]] = defaultdict(dict)
-        for cell in cells:
+        # Controls come last, since the attacks' rates are the ones that people wait for.
+        controls = {self._methods[each.control] for each in self._plan.methods if each.control}
+        for cell in sorted(cells, key=lambda each: each.method in controls):
             for number in (cell.baseline, cell.method):
                 columns[number][cell.victim, cell.defense] = None
         sizes, choices = self._context.sizes, self._context.backend.loader.facts.choices
