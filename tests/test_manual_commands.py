@@ -43,7 +43,7 @@ SHORTER = {
     "onnx:net.onnx --dataset": "onnx:net.onnx --queries 20 --dataset",
     "--fail-under 45%": "--fail-under 0% --allow-low-accuracy --limit 1 --set timm:resnet18.size=32",
     "timm:resnet18": "timm:test_resnet",
-    '"a cat"': "red",
+    '"a red bus"': "red",
 }
 
 

@@ -19,9 +19,9 @@ _COLUMNS: Columns = {
     "image": lambda row: row["image"],
     "label": lambda row: said(row, "label"),
     "target": lambda row: said(row, "target"),
+    "verdict": lambda row: row["verdict"],  # before the answers, which may run off the screen
     "clean answer": lambda row: said(row, "clean_answer"),
     "answer": lambda row: said(row, "answer"),
-    "verdict": lambda row: row["verdict"],
     "similarity": lambda row: number(row["similarity"], ".3f"),
     "SSIM": lambda row: metric(row, "ssim"),
     "PSNR": lambda row: metric(row, "psnr"),
@@ -33,7 +33,11 @@ def image_tables(results: Results) -> Iterator[Table]:
     for _, cells in results.cells.groupby(["family", "targeted", "from_noise", "adaptive"], sort=False):
         rows = image_rows(results.keep(results.cells["cell"].isin(cells["cell"])))
         described = cells.set_index("cell").to_dict("index")
-        relevant = {"target": cells["targeted"].any(), "similarity": rows["similarity"].notna().any()}
+        relevant = {
+            "label": (cells["task"] != "describing").any(),
+            "target": cells["targeted"].any(),
+            "similarity": rows["similarity"].notna().any(),
+        }
         columns = {name: write for name, write in _COLUMNS.items() if relevant.get(name, True)}
         sections = [(_heading(described[cell]), lines(columns, own)) for cell, own in rows.groupby("cell")]
         note = "The formats json and csv have every field, and each stored file's path."
@@ -41,7 +45,7 @@ def image_tables(results: Results) -> Iterator[Table]:
             scenario(cells.iloc[0].to_dict()),
             rows,
             list(columns),
-            list(columns).index("verdict") + 1,
+            list(columns).index("answer") + 1,
             sections,
             [note],
         )
