@@ -5,6 +5,7 @@ is met. The verdict is read from the words themselves.
 """
 
 import re
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -43,12 +44,14 @@ class Describing(Task):
 def names(answer: str, target: str) -> bool:
     """Whether the answer has every word of the target but its fillers, outside any denial.
 
-    Letter case and regular plurals do not matter. Of synonyms with semicolons between, any will do.
+    Letter case, regular plurals and the space in a compound do not matter. Of synonyms with semicolons
+    between, any will do.
     """
-    said = set(_words(_DENIAL.sub(" ", answer.casefold())))
+    words = _words(_DENIAL.sub(" ", answer.casefold()))
+    said = {*words, *(first + second for first, second in pairwise(words) if first not in _FILLERS)}
     for synonym in target.casefold().split(";"):
         wanted = [word for word in _words(_DENIAL.sub(" ", synonym)) if word not in _FILLERS]
-        if wanted and all(_forms(word) & said for word in wanted):
+        if wanted and (all(_forms(word) & said for word in wanted) or _forms("".join(wanted)) & said):
             return True
     return False
 
