@@ -96,3 +96,8 @@ def test_equal_attacks_are_separated_about_one_time_in_twenty():
 def test_only_a_significant_lead_costs_a_rank():
     scores = (np.arange(100) < np.array([[80], [78], [40], [39], [0]])).astype(float)
     assert shared_ranks(scores, paired_p_values(scores)).tolist() == [1, 1, 3, 3, 5]
+
+
+def test_a_lower_score_never_has_the_better_rank():
+    only_the_second_is_beaten = np.array([[1, 0.01, 0.2], [0.01, 1, 0.9], [0.2, 0.9, 1]])
+    assert shared_ranks(np.array([[0.33], [0.15], [0.09]]), only_the_second_is_beaten).tolist() == [1, 2, 2]

@@ -139,5 +139,6 @@ def shared_ranks(scores: Floats, p_values: Floats) -> NDArray[np.int_]:
     """One more than the number of rows that are significantly higher."""
     totals = scores.sum(1)
     beaten_by = (p_values < ALPHA) & (totals > totals[:, None])
-    ranks: NDArray[np.int_] = 1 + beaten_by.sum(1)
+    # With few images a low score can escape a test that a higher one fails. It must not rank above that.
+    ranks: NDArray[np.int_] = 1 + (beaten_by.sum(1) * (totals >= totals[:, None])).max(1, initial=0)
     return ranks
