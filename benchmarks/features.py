@@ -10,12 +10,13 @@ import resource
 import subprocess
 import time
 from contextlib import chdir
+from functools import partial
 from importlib.metadata import distribution
 from itertools import count
 from unittest.mock import patch
 
 import torch
-from contest import heading, row
+from contest import heading, row, seconds
 from facenet_pytorch import InceptionResnetV1
 from harness.defenses import networks
 from harness.victims import face_networks
@@ -50,12 +51,6 @@ CASES = [
 WORKSPACES = (f".{number}" for number in count())
 
 
-def seconds(function, *arguments, **options):
-    started = time.process_time()
-    function(*arguments, **options)
-    return time.process_time() - started
-
-
 def options_for(option, name):
     options = {"victims": "resnet18", "dataset": ".", "offset": FITTED, "allow_low_accuracy": True, "set": {}}
     if name in RANDOM:
@@ -77,7 +72,7 @@ def each_image(names):
         options = options_for(option, name)
         few = 2 if name == "fid" else 1
         _, short, long = (  # the first imports and loads
-            seconds(harness.run, "noise", **options, limit=limit, workspace=next(WORKSPACES))
+            seconds(partial(harness.run, "noise", **options, limit=limit, workspace=next(WORKSPACES)))
             for limit in (few, few, many)
         )
         row(f"`{name}`", f"{1000 * (long - short) / (many - few):.0f}")
@@ -91,7 +86,7 @@ def start_up():
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
     def by_call():
-        return seconds(harness.run, "noise", "resnet18", limit=8, workspace=next(WORKSPACES))
+        return seconds(partial(harness.run, "noise", "resnet18", limit=8, workspace=next(WORKSPACES)))
 
     heading("Eight images on `resnet18`", "Seconds")
     for name, way in (("Command", by_command), ("Python, after a first call", by_call)):

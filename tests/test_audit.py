@@ -193,7 +193,6 @@ def test_two_checkpoints_get_a_paired_test_and_the_page_keeps_names_as_text(tmp_
 
 
 @pytest.mark.skipif(not find_spec("robustbench"), reason="robustbench is not installed")
-@pytest.mark.skipif(not find_spec("robustbench"), reason="robustbench is not installed")
 class TestRobustBench:
     def test_names_find_their_published_figures(self):
         published = robustbench._member("Salman2020Do_R18")["published"]

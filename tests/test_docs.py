@@ -36,8 +36,11 @@ SCRIPTS = [
     for number, code in enumerate(blocks("python", page))
     if code not in PLUGINS and page.name != "tutorial.md"
 ]
-LINES = [line for code in blocks("sh") for line in code.replace("\\\n", "").splitlines()]
-COMMANDS = [line for line in LINES if line.startswith("harness ")]
+
+
+def commands_on(*pages):
+    lines = [line for code in blocks("sh", *pages) for line in code.replace("\\\n", "").splitlines()]
+    return [line for line in lines if line.startswith("harness ")]
 
 
 @pytest.fixture
@@ -58,7 +61,7 @@ def words(command):
 
 def test_each_example_command_parses():
     commands = typer.main.get_command(app).commands
-    parsed = [commands[name].make_context(name, rest) for name, *rest in map(words, COMMANDS)]
+    parsed = [commands[name].make_context(name, rest) for name, *rest in map(words, commands_on())]
     assert len(parsed) > 20
 
 

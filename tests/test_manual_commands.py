@@ -13,7 +13,7 @@ import torch
 from conftest import TOYS, photo
 from safetensors.torch import save_file
 from test_describing import last_words as last_words
-from test_docs import PAGES, blocks, words
+from test_docs import PAGES, commands_on, words
 
 import harness
 from harness import registry
@@ -48,8 +48,7 @@ SHORTER = {
 
 
 def commands(page):
-    lines = [line for code in blocks("sh", page) for line in code.replace("\\\n", "").splitlines()]
-    return [line for line in lines if line.startswith("harness ") and not NEEDS_MORE.search(line)]
+    return [line for line in commands_on(page) if not NEEDS_MORE.search(line)]
 
 
 def colours(count):

@@ -55,7 +55,8 @@ def blocks_of(model: harness.Model, image: Tensor) -> list[nn.Module]:
     ran: list[nn.Module] = []
 
     def note(block: nn.Module, inputs: object, output: object) -> None:
-        ran.extend([block] if isinstance(output, Tensor) else [])
+        if isinstance(output, Tensor):
+            ran.append(block)
 
     with ExitStack() as hooks:
         for block in stacked:

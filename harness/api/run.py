@@ -147,15 +147,15 @@ def _execute(context: Context, command: str | None) -> int:
     plan, store, records = context.plan, context.store, context.records
     row = {"started": datetime.now(UTC), "status": "unfinished", "provenance": records.provenance()}
     (number,) = store.add(schema.runs, [row | {"command": command or _command(context)}])
+    interim = None if plan.request.audit else Interim(store.workspace, number)
     # Every cell is opened first, so that a run which is stopped shows what it lacks.
-    grids = [Grid(context, seed, number) for seed in plan.request.seed]
+    grids = [Grid(context, seed, number, interim) for seed in plan.request.seed]
     for victim, entrant in context.victims.items():
         if plan.goal and (records.stored(victim) or {}).get("access") != "gradients":
             count = sum(grid.unjudged(entrant.id) for grid in grids) + (plan.goal.texts == ("",))
             log.info("%s will be sent up to %d requests, and more only to retry them.", victim.name, count)
-    interim = None if plan.request.audit else Interim(store.workspace, number)
     for grid in grids:
-        grid.fill(interim)
+        grid.fill()
     if plan.request.metrics:
         measuring = Measuring(context, grids[0].clean)
         for grid in grids:

@@ -170,9 +170,13 @@ class Checks:
         )
 
 
+def _chance(class_count: int | None) -> float:
+    return 1 / class_count if class_count else 0
+
+
 def _above_chance(count: int, class_count: int | None) -> int:
     """The fewest right answers that are more than a tenth of the way from chance to perfect."""
-    chance = 1 / class_count if class_count else 0
+    chance = _chance(class_count)
     return int(count * (chance + 0.1 * (1 - chance))) + 1
 
 
@@ -202,7 +206,7 @@ def _stop_near_chance(victim: str, correct: int, shifts: Sequence[int], class_co
         )
     found = f"{victim} gets {correct} of {count} clean images right, which is near chance. {cause}"
     # A model that is only half way from chance to perfect would rarely do this badly.
-    fair = (1 + (1 / class_count if class_count else 0)) / 2
+    fair = (1 + _chance(class_count)) / 2
     if sum(comb(count, k) * fair**k * (1 - fair) ** (count - k) for k in range(correct + 1)) <= 0.02:
         raise HarnessError(f"{found} If the data is really this hard, pass --allow-low-accuracy.")
     log.warning("%s", found)

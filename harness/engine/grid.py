@@ -22,7 +22,8 @@ _SECONDS_BETWEEN_PACKS = 5
 
 
 class Grid:
-    def __init__(self, context: Context, seed: int, run: int) -> None:
+    def __init__(self, context: Context, seed: int, run: int, follower: Callable[[], None] | None) -> None:
+        """`follower` is called every few seconds while it fills, when reports have more to show."""
         self._context, self._run, self._order = context, run, list(context.source.samples)
         self._plan, self._store = plan, store = context.plan, context.store
         purifiers = (chain.purifier for chain in plan.defenses if chain.transforms)
@@ -36,7 +37,7 @@ class Grid:
         self.cells = self._open_cells()
         store.record(schema.requests, [{"cell_id": cell.id, "run_id": run} for cell in self.cells])
         self._stale: set[int] = set()
-        self._follower: Callable[[], None] | None = None
+        self._follower = follower
         self._unfinished = self.pack(self.cells)
 
     def _open_cells(self) -> list[Cell]:
@@ -70,12 +71,9 @@ class Grid:
         rows = [{"trial_id": trial, "victim_id": v, "defense_id": d} for trial, _, _, v, d in grid]
         return [Cell(cell, *parts) for cell, parts in zip(store.add(schema.cells, rows), grid, strict=True)]
 
-    def fill(self, follower: Callable[[], None] | None = None) -> None:
-        """An image is attacked along with the first group of victims, and read again for each later one.
-
-        `follower` is called every few seconds, when reports have more to show.
-        """
-        context, self._follower = self._context, follower
+    def fill(self) -> None:
+        """An image is attacked along with the first group of victims, and read again for each later one."""
+        context = self._context
         for defense, version in self._jobs.versions.items():
             if version not in ("image", defense):
                 self._store.share_defended(int(version), defense)

@@ -50,18 +50,19 @@ def name_objects(options: Mapping[str, Any]) -> dict[str, Any]:
 
 def component_of(thing: Any) -> Component:
     """Where nothing says what it is, a function is an attack unless it was registered as something else."""
-    kinds: list[Kind] = ["defense", "victim"]
-    own = [
-        kind for kind in kinds if any(each.function is thing for each in registry.everything(kind).values())
-    ]
-    return _component(own[0] if own else "attack" if inspect.isfunction(thing) else "victim", thing)
+    registered = _registered("defense", thing) or _registered("victim", thing)
+    return registered or _component("attack" if inspect.isfunction(thing) else "victim", thing)
+
+
+def _registered(kind: Kind, function: object) -> Component | None:
+    return next((each for each in registry.everything(kind).values() if each.function is function), None)
 
 
 def _component(kind: Kind, thing: Any) -> Component:
     if isinstance(thing, str):
         return registry.find(kind, thing)
-    if registered := [each for each in registry.everything(kind).values() if each.function is thing]:
-        return registered[0]
+    if registered := _registered(kind, thing):
+        return registered
     name = getattr(thing, "__name__", type(getattr(thing, "module", thing)).__name__)
     if kind == "victim":
         return _victim(name, thing)
